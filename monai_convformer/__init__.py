@@ -1,0 +1,1 @@
+"""ConvFormer for MONAI."""

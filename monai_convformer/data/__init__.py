@@ -1,0 +1,1 @@
+"""Datasets, files, tasks and transforms."""
