@@ -1,0 +1,3 @@
+"""Chooses the backend that runs an op."""
+
+BACKENDS = ("auto", "reference", "numba", "triton")
