@@ -1,0 +1,24 @@
+"""Reading scans and labels in the forms that users bring, and writing masks that overlay them."""
+
+from .conform import conform, is_hounsfield
+from .labels import Labels, read_labels, to_classes
+from .names import is_dicom_file, is_image_file, split_suffix
+from .read import is_dicom_series, read_scan
+from .scan import Scan
+from .write import mask_suffix, write_mask
+
+__all__ = [
+    "Labels",
+    "Scan",
+    "conform",
+    "is_dicom_file",
+    "is_dicom_series",
+    "is_hounsfield",
+    "is_image_file",
+    "mask_suffix",
+    "read_labels",
+    "read_scan",
+    "split_suffix",
+    "to_classes",
+    "write_mask",
+]

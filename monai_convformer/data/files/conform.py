@@ -1,0 +1,58 @@
+"""Whether a model can serve a scan."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from monai_convformer.errors import UserError
+
+from .scan import Scan, dimensions
+
+_LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R 601, as Pillow converts
+_SAMPLES = 100_000
+
+
+def conform(scan: Scan, *, spatial_dims: int, channels: int, hounsfield: bool, oriented: bool) -> Scan:
+    """Convert a picture between grey and RGB as the model needs, and refuse what it cannot serve."""
+    if len(scan.shape) != spatial_dims:
+        found, needed = ("a 2D image", "a 3D volume") if spatial_dims == 3 else ("a 3D volume", "a 2D image")
+        raise UserError(f"{scan.source}: is {found} ({dimensions(scan.shape)}), but the model needs {needed}.")
+    if scan.is_picture and {len(scan.array), channels} == {1, 3}:
+        scan = replace(scan, array=scan.array.repeat(3, axis=0) if channels == 3 else _grey(scan.array))
+    if len(scan.array) != channels:
+        cure = "Give every channel" if len(scan.array) < channels else "Of a 4D file, give one volume or phase"
+        raise UserError(f"{scan.source}: has {len(scan.array)} channel(s), but the model takes {channels}. {cure}.")
+    if oriented and not scan.oriented and not scan.is_picture:
+        raise UserError(
+            f"{scan.source}: the header has no orientation (in NIfTI, no qform or sform), and the model must know "
+            "left from right. Export the scan again with its geometry."
+        )
+    if hounsfield and not is_hounsfield(scan):
+        raise UserError(
+            f"{scan.source}: its intensities, {scan.array.min():.4g} to {scan.array.max():.4g}, are not in Hounsfield "
+            "units, which the model needs. Give the CT as it was before any rescaling."
+        )
+    return scan
+
+
+def is_hounsfield(scan: Scan) -> bool:
+    """Whether every channel has the values of a CT, which may be cropped to soft tissue or clipped to a window."""
+    return all(_is_hounsfield(channel) for channel in scan.array)
+
+
+def _is_hounsfield(channel: np.ndarray) -> bool:
+    step = max(1, int((channel.size / _SAMPLES) ** (1 / channel.ndim)))
+    values = channel[(slice(None, None, step),) * channel.ndim].astype(np.float32)
+    values = values[values > -1100]  # lower than air is padding outside the field of view
+    if not values.size:
+        return False
+    low, high = np.percentile(values, [0.2, 99.5])
+    # Fat or air is well below 0, which neither z-scores nor the ringing of a resampled MRI reach.
+    has_negatives = low <= -max(10, 0.05 * high)
+    # Only dense bone is this bright, unless the intercept was lost and water lies at 1024.
+    return bool(has_negatives and np.mean(values > 800) < 0.2)
+
+
+def _grey(rgb: np.ndarray) -> np.ndarray:
+    grey = np.einsum("c,c...->...", _LUMA, rgb)[None]
+    return (grey if rgb.dtype.kind == "f" else np.rint(grey)).astype(rgb.dtype)

@@ -1,0 +1,98 @@
+"""NIfTI-1 and NIfTI-2, and the rules for a header that disagrees with itself."""
+
+import gzip
+import logging
+from pathlib import Path
+
+import numpy as np
+from nibabel.nifti1 import Nifti1Header
+from nibabel.nifti2 import Nifti2Header
+from nibabel.orientations import aff2axcodes
+from nibabel.volumeutils import array_from_file
+from numpy.lib.recfunctions import structured_to_unstructured
+
+from monai_convformer.errors import UserError
+
+from .guards import MAX_VOXELS, check_size
+from .scan import Scan, check_affine, dimensions, rescaled, volume_scan
+
+_GEOMETRY_FIELDS = (
+    *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
+    *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+)
+_MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
+_SILENT = logging.Logger(__name__, logging.CRITICAL + 1)  # nibabel prints each field that it repairs
+
+
+def read_nifti(path: Path) -> Scan:
+    with path.open("rb") as raw:
+        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
+        block = file.read(Nifti2Header.sizeof_hdr)
+        kind = Nifti2Header if Nifti2Header.may_contain_header(block) else Nifti1Header
+        header = kind(block[: kind.sizeof_hdr], check=False)
+        header.check_fix(logger=_SILENT)
+        shape = header.get_data_shape()
+        check_size(shape, MAX_VOXELS, path)
+        grid = (*shape, 1, 1)[:3]
+        affine = _true_affine(header, grid, path)
+        offset = header.get_data_offset() or kind.single_vox_offset
+        stored = array_from_file(shape, header.get_data_dtype(), file, offset, mmap=False)
+        file.read(1)  # gzip compares its checksum only on reaching the end
+
+    if stored.dtype.names:
+        stored = structured_to_unstructured(stored)[..., :3]  # RGB or RGBA voxels
+    if stored.dtype.kind == "c":
+        raise UserError(f"{path}: holds complex numbers. Save their magnitude.")
+    slope, intercept = header.get_slope_inter()
+    array = np.moveaxis(rescaled(stored, slope or 1, intercept or 0).reshape((*grid, -1), order="F"), -1, 0)
+
+    geometry = kind()
+    geometry.set_data_shape(shape[:3])
+    for name in _GEOMETRY_FIELDS:
+        geometry[name] = header[name]
+    return volume_scan(array, affine, path, geometry, oriented=bool(header["sform_code"] or header["qform_code"]))
+
+
+def geometry_header(affine: np.ndarray, shape: tuple[int, ...]) -> Nifti1Header:
+    """The header for masks of a volume that came in another format. Viewers differ in which form they read."""
+    header = Nifti1Header()
+    header.set_data_shape(shape)
+    header.set_qform(affine, code="scanner")
+    header.set_sform(affine, code="scanner")
+    header.set_xyzt_units("mm")
+    return header
+
+
+def _true_affine(header: Nifti1Header, grid: tuple[int, ...], path: Path) -> np.ndarray:
+    pixdim = header["pixdim"][1:4].astype(float)
+    affine = header.get_best_affine() if header["sform_code"] or header["qform_code"] else np.diag([*pixdim, 1.0])
+    if grid[2] == 1 and not affine[:3, 2].any():
+        normal = np.cross(affine[:3, 0], affine[:3, 1])
+        affine[:3, 2] = normal / (np.linalg.norm(normal) or 1)
+    check_affine(affine, path)
+
+    # The two forms may differ by a shear or a registration, but not about which way is left.
+    if header["sform_code"] and header["qform_code"]:
+        by_sform, by_qform = ("".join(aff2axcodes(form)) for form in (affine, header.get_qform()))
+        if by_sform != by_qform and (np.diag(np.linalg.solve(affine, header.get_qform()))[:3] < 0.5).any():
+            raise UserError(
+                f"{path}: the header's qform ({by_qform}) and sform ({by_sform}) give different orientations. "
+                "Set the code of the wrong one to 0."
+            )
+
+    def agree(spacing: np.ndarray, other: np.ndarray | float) -> bool:
+        return bool(np.isclose(spacing, other, rtol=0.01, atol=0)[np.array(grid) > 1].all())
+
+    steps = np.linalg.norm(affine[:3, :3], axis=0)
+    gaps = np.abs(np.diag(np.linalg.qr(affine[:3, :3])[1]))  # under a tilted gantry, less than the steps
+    # Where the two statements of the spacing disagree, one that is all ones was never set.
+    if not (agree(pixdim, steps) or agree(pixdim, gaps) or agree(pixdim, 1)):
+        if not agree(steps, 1):
+            raise UserError(
+                f"{path}: the header gives two spacings: {dimensions(tuple(pixdim))} in pixdim and "
+                f"{dimensions(tuple(steps))} in the sform. Correct the wrong one."
+            )
+        affine[:3, :3] *= pixdim / steps
+    affine[:3] *= _MILLIMETRES.get(int(header["xyzt_units"]) & 7, 1.0)
+    check_affine(affine, path)
+    return affine

@@ -1,0 +1,82 @@
+"""Choosing a file's reader. Those that need ITK or pydicom are imported on first use."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from monai_convformer.errors import UserError
+
+from . import names
+from .grids import on_grid
+from .guards import reading
+from .nifti import read_nifti
+from .pictures import read_picture
+from .scan import Scan
+
+Paths = str | Path | Sequence[str | Path]
+
+
+def read_scan(paths: Paths) -> Scan:
+    """Read a file or a DICOM series' folder. Several paths are the channels of one image, on the first one's grid."""
+    first, *others = (_finite(read_file(path)) for path in as_paths(paths))
+    if not others:
+        return first
+    channels = [first.array, *(on_grid(other, first, allow_crop=False) for other in others)]
+    return replace(first, array=np.concatenate(channels))
+
+
+def is_dicom_series(folder: str | Path) -> bool:
+    """Whether a folder holds the slices of a volume, as opposed to pictures that each stand alone."""
+    folder = Path(folder)
+    with reading(folder):
+        files = names.dicom_files(folder) if folder.is_dir() else []
+        if len(files) < 2:
+            return False
+        from .dicom import are_slices
+
+        return are_slices(files)
+
+
+def as_paths(paths: Paths) -> list[Path]:
+    return [Path(paths)] if isinstance(paths, str | Path) else [Path(path) for path in paths]
+
+
+def read_file(path: Path, *, as_mask: bool = False) -> Scan:
+    """Read one path as it is, in the machine's byte order and in 32 bits at most."""
+    with reading(path):
+        scan = _dispatch(path, as_mask)
+        dtype = scan.array.dtype
+        return replace(scan, array=scan.array.astype("f4" if dtype.itemsize > 4 else dtype.name, copy=False))
+
+
+def _dispatch(path: Path, as_mask: bool) -> Scan:
+    path.stat()  # a wrong path is reported as that, whatever its suffix
+    suffix = names.suffix_of(path)
+    if path.is_dir() or names.is_dicom_file(path):
+        from .dicom import read_dicom
+
+        return read_dicom(path)
+    if suffix in names.NIFTI:
+        return read_nifti(path)
+    if suffix in names.PICTURE:
+        return read_picture(path, as_mask=as_mask)
+    if suffix in names.NRRD + names.META:
+        from .nrrd_meta import read_nrrd_or_meta
+
+        return read_nrrd_or_meta(path)
+    raise UserError(f"{path}: not a supported format. Use NIfTI, NRRD, MHA, DICOM, PNG, JPEG, TIFF or BMP.")
+
+
+def _finite(scan: Scan) -> Scan:
+    """Give NaN padding the lowest value of its channel, and infinities the nearest finite one."""
+    if scan.array.dtype.kind == "f":
+        for channel in scan.array:
+            finite = np.isfinite(channel)
+            if not finite.any():
+                raise UserError(f"{scan.source}: holds no numbers, only NaN or infinity.")
+            if not finite.all():
+                low, high = channel.min(where=finite, initial=np.inf), channel.max(where=finite, initial=-np.inf)
+                np.nan_to_num(channel, copy=False, nan=low, neginf=low, posinf=high)
+    return scan

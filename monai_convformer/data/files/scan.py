@@ -1,0 +1,82 @@
+"""An image in memory, whatever file it came from."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+from nibabel.nifti1 import Nifti1Header
+
+from monai_convformer.errors import UserError
+
+LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A volume in its file's own axis order, or a picture as it is displayed."""
+
+    array: np.ndarray = field(repr=False)  # (channels, *spatial), with 2 or 3 spatial axes
+    affine: np.ndarray  # voxel to RAS millimetres; for a picture, a diagonal of the pixel spacing
+    oriented: bool  # whether the file says which way is left
+    unit: Literal["mm", "pixel"]
+    source: Path
+    header: Nifti1Header | None = field(default=None, repr=False)  # a volume's geometry, as its mask will state it
+    exif_orientation: int = 1  # the turn that was applied to display a picture
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape[1:]
+
+    @property
+    def spacing(self) -> tuple[float, ...]:
+        return tuple(np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0).tolist())
+
+    @property
+    def is_picture(self) -> bool:
+        return self.header is None and len(self.shape) == 2
+
+
+def volume_scan(array: np.ndarray, affine: np.ndarray, source: Path, header: Nifti1Header, *, oriented: bool) -> Scan:
+    """A scan from a (channels, i, j, k) array. A single slice becomes 2D, whichever axis it lies across."""
+    if 1 in array.shape[1:]:
+        across = max(axis for axis in range(3) if array.shape[1 + axis] == 1)
+        array = array.squeeze(1 + across)
+        affine = affine[:, [*(axis for axis in range(3) if axis != across), across, 3]]
+    return Scan(array, affine, oriented, "mm", source, header)
+
+
+def picture_scan(
+    pixels: np.ndarray, source: Path, *, spacing: tuple[float, float] | None = None, exif_orientation: int = 1
+) -> Scan:
+    """A scan from (rows, columns) or (rows, columns, 3) pixels. Grey that was saved as RGB gets one channel."""
+    array = np.moveaxis(np.atleast_3d(pixels), -1, 0)
+    # A sparse look first spares a photograph the full comparison.
+    if len(array) > 1 and all((part[1:] == part[0]).all() for part in (array[:, ::16, ::16], array)):
+        array = array[:1].copy()
+    affine = np.diag([*(spacing or (1.0, 1.0)), 1.0, 1.0])
+    return Scan(array, affine, False, "mm" if spacing else "pixel", source, None, exif_orientation)
+
+
+def check_affine(affine: np.ndarray, source: Path) -> None:
+    axes = affine[:3, :3]
+    if not np.isfinite(affine).all() or abs(np.linalg.det(axes)) <= 1e-3 * np.linalg.norm(axes, axis=0).prod():
+        raise UserError(f"{source}: the header's geometry is damaged: a spacing is zero or two axes coincide.")
+
+
+def rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    """Real values from stored ones, in 16 bits where that is exact, as it is for most CT."""
+    if (slope, intercept) == (1, 0):
+        return stored
+    if stored.dtype.kind in "iu" and slope == 1 and intercept == round(intercept):
+        extremes = (intercept, int(stored.min()) + intercept, int(stored.max()) + intercept)
+        if max(map(abs, extremes)) < 2**15:
+            return stored.astype(np.int16) + np.int16(intercept)
+    real = stored.astype(np.float32)
+    real *= slope
+    real += intercept
+    return real
+
+
+def dimensions(sizes: tuple[float, ...]) -> str:
+    return " x ".join(f"{size:.4g}" if isinstance(size, float) else str(size) for size in sizes)

@@ -1,0 +1,55 @@
+"""Picture masks, whose edges JPEG or resizing may have smeared over many values."""
+
+from pathlib import Path
+
+import numpy as np
+from scipy import ndimage
+
+from monai_convformer.errors import UserError
+
+from .values import count_values, to_colours
+
+_MAX_CLASSES = 100
+_MANY = 16  # so many values that never fill an area are not classes
+
+
+def crisp(values: np.ndarray, source: Path) -> np.ndarray:
+    """Resolve a smeared two-level mask to its two levels, and leave a mask of several classes as it is."""
+    counts = count_values(values)
+    if len(counts) <= 2:
+        return values
+    # A class fills an area somewhere; the values of a soft edge only ever form lines and specks.
+    areas = _area_values(values)
+    specks = [value for value in counts if value not in areas]
+    brightness = dict(zip(counts, to_colours(np.array(list(counts))).max(axis=1).tolist(), strict=True))
+    half = max(brightness.values()) / 2
+    level = max((value for value in counts if brightness[value] > half), key=counts.__getitem__, default=0)
+
+    if source.suffix.lower() in (".jpg", ".jpeg") or len(specks) >= _MANY:
+        colours = to_colours(np.array(areas))
+        distance = np.minimum(colours.max(axis=1), np.abs(colours - to_colours(np.array(level))).max(axis=1))
+        in_two_levels = sum(count for value, count in counts.items() if value in areas) >= values.size / 2
+        if (distance > 0.1 * brightness[level]).any() or not in_two_levels:
+            raise UserError(
+                f"{source}: its {len(counts)} values are neither a binary mask nor flat classes. "
+                "Save masks as PNG, and resize them with nearest-neighbour interpolation."
+            )
+    elif not (len(specks) >= 3 and set(areas) <= {0, level} and half >= 50 and _line_the_edge(values, specks, level)):
+        if len(counts) > _MAX_CLASSES:
+            raise UserError(f"{source}: has {len(counts)} values, so it is not a mask. Is it a superpixel map?")
+        return values
+    foreground = np.isin(values, [value for value in counts if brightness[value] > brightness[level] / 2])
+    return foreground * values.dtype.type(255 if 240 <= level < 255 else level)  # JPEG's white may fall short
+
+
+def _area_values(values: np.ndarray) -> list[int]:
+    """The values that fill a square of 3 x 3 pixels."""
+    across = (values[:, :-2] == values[:, 1:-1]) & (values[:, 2:] == values[:, 1:-1])
+    centre = values[1:-1, 1:-1]
+    filled = across[:-2] & across[1:-1] & across[2:] & (values[:-2, 1:-1] == centre) & (values[2:, 1:-1] == centre)
+    return list(count_values(centre[filled]))
+
+
+def _line_the_edge(values: np.ndarray, specks: list[int], level: int) -> bool:
+    beside = ndimage.maximum_filter(values == level, size=5)
+    return bool(beside[np.isin(values, specks)].mean() > 0.9)
