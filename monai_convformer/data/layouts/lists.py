@@ -1,0 +1,160 @@
+"""Datasets that a user lists: a MONAI datalist or a CSV file of paths."""
+
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import count, takewhile, zip_longest
+from pathlib import Path
+from typing import Any
+
+from monai_convformer.data.files import is_image_file, split_suffix
+from monai_convformer.data.layouts.description import read_text
+from monai_convformer.data.layouts.entries import describe
+from monai_convformer.data.layouts.pairing import as_case, grouped, joinable
+from monai_convformer.data.layouts.records import Case, Findings, Side
+from monai_convformer.data.layouts.words import IMAGE, MASK, MODALITY, SIDES, spaced
+from monai_convformer.errors import UserError
+
+_PATH = r"(?: ?(?:paths?|files?|file ?names?|names?))?"
+_COLUMNS = {
+    "label": rf"(?:\w+ )?(?:{MASK}){_PATH}(?: ?\d+)?",
+    "image": rf"(?:(?:{MODALITY}) )?(?:{IMAGE}|{MODALITY}|input|channel){_PATH}(?: ?\d+| (?:{MODALITY}))?",
+    "split": r"split|set|subset|partition",
+    "group": r"(?:group|patient|subject)(?: ?id)?",
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One listed case. `where` is its place in the list, for messages."""
+
+    where: str
+    images: tuple[Path, ...]
+    labels: tuple[Path, ...]
+    split: Side | None
+    group: str | None
+
+
+def json_rows(description: Mapping[str, Any], path: Path, findings: Findings) -> list[Row]:
+    rows = []
+    for section, items in description.items():
+        if isinstance(items, list) and (section.lower() in SIDES or section == "cases"):
+            for number, item in enumerate(items, 1):
+                fields = list(item.items()) if isinstance(item, dict) else [("image", item)]
+                where = f'{path.name}, entry {number} of "{section}"'
+                rows += _row(where, fields, SIDES.get(section.lower()), path.parent, findings)
+    return rows
+
+
+def csv_rows(path: Path, findings: Findings) -> list[Row]:
+    """The rows under the first line that names an image and a label column, which also settles the delimiter."""
+    text = read_text(path)
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        try:
+            header = next((cells for cells in reader if {"image", "label"} <= set(map(_column, cells))), None)
+            lines = [(reader.line_num, cells) for cells in reader]
+        except csv.Error as error:
+            raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
+        if header:
+            break
+    else:
+        raise UserError(f"{path} needs a header line with the columns 'image' and 'label' (optional: split, patient).")
+    names = _without_descriptive_columns(header, [cells for _, cells in lines if cells != header])
+    rows = []
+    for number, cells in lines:
+        where = f"{path.name}, line {number}"
+        if any(cell.strip() for cell in cells[len(header) :]):
+            findings.problems.append(f"{where}: more cells than the header. Quote values that hold '{delimiter}'.")
+        elif any(cell.strip() for cell in cells) and cells != header:
+            rows += _row(where, list(zip_longest(names, cells, fillvalue="")), None, path.parent, findings)
+    return rows
+
+
+def listed_cases(rows: Sequence[Row], findings: Findings) -> list[Case]:
+    """The cases of the labelled rows. The list alone gives their splits and, where it has them, their patients."""
+    labelled = {None, "train"} | {row.split for row in rows if row.labels}
+    findings.left_out([row.images[0] for row in rows if row.split not in labelled], "no image of that split has a mask")
+    rows = [row for row in rows if row.split in labelled and _is_complete(row, findings)]
+    paths = list(dict.fromkeys(path for row in rows for path in (*row.images, *row.labels)))
+    top = Path(os.path.commonpath([path.parent for path in paths])) if paths else findings.root
+    entries = dict(zip(paths, describe(paths, top), strict=True))
+    cases = []
+    for first, *repeats in grouped(rows, lambda row: row.images).values():
+        images = [entries[path] for path in first.images]
+        masks = [entries[path] for row in (first, *repeats) for path in row.labels]
+        if any((row.split, row.group) != (first.split, first.group) or row.labels == first.labels for row in repeats):
+            places = "; ".join(row.where for row in (first, *repeats))
+            findings.problems.append(f"{findings.show(*first.images)} is listed more than once ({places}). Keep one.")
+        elif joinable(images[0], masks, findings):
+            case = as_case(images, masks, as_channels=len(images) > 1 or images[0].channel[1] == "0000")
+            cases.append(replace(case, split=first.split, group=first.group))
+    return cases
+
+
+def _without_descriptive_columns(header: list[str], lines: Sequence[list[str]]) -> list[str]:
+    """Blank a column that holds no paths where another of its kind does: `label` (benign, ...) beside `mask`."""
+    kinds = list(map(_column, header))
+    columns = zip_longest(*lines, fillvalue="")
+    paths = {
+        i for i, cells in enumerate(columns) if any(is_image_file(c.strip()) or re.search(r"[/\\]", c) for c in cells)
+    }
+    served = {kind for i, kind in enumerate(kinds) if i in paths} & {"image", "label"}
+    return ["" if kinds[i] in served and i not in paths else name for i, name in enumerate(header)]
+
+
+@lru_cache(maxsize=256)
+def _column(name: str) -> str | None:
+    words = re.sub(r"[\W_]+", " ", spaced(name)).strip().lower()
+    return next((kind for kind, pattern in _COLUMNS.items() if re.fullmatch(pattern, words)), None)
+
+
+def _row(
+    where: str, fields: Sequence[tuple[str, Any]], split: Side | None, folder: Path, findings: Findings
+) -> Iterator[Row]:
+    values: dict[str | None, list[str]] = {kind: [] for kind in _COLUMNS}
+    for name, value in fields:
+        if kind := _column(name):
+            texts = (str(item).strip() for item in (value if isinstance(value, list) else [value]) if item is not None)
+            values[kind] += filter(None, texts)
+    side = next(iter(values["split"]), None)
+    if not values["image"]:
+        findings.problems.append(f"{where}: no image is given.")
+    elif len(values["image"]) < sum(_column(name) == "image" for name, _ in fields):
+        findings.problems.append(f"{where}: an image column is empty. Every case needs the same channels.")
+    elif side and side.lower() not in SIDES:
+        findings.problems.append(f"{where}: the split '{side}' should be train, val or test.")
+    else:
+        images = tuple(file for text in values["image"] for file in _channel_files(_path(text, folder)))
+        labels = tuple(_path(text, folder) for text in values["label"])
+        yield Row(where, images, labels, SIDES[side.lower()] if side else split, next(iter(values["group"]), None))
+
+
+def _path(text: str, folder: Path) -> Path:
+    return Path(os.path.normpath(folder / os.path.expanduser(text.replace("\\", "/"))))  # noqa: PTH111 (never raises)
+
+
+def _channel_files(path: Path) -> list[Path]:
+    """nnU-Net v1 lists case.nii.gz for the files case_0000.nii.gz, case_0001.nii.gz, ..."""
+    if _exists(path):
+        return [path]
+    stem = split_suffix(path.name)[0]
+    numbered = (path.with_name(f"{stem}_{number:04}{path.name[len(stem) :]}") for number in count())
+    return list(takewhile(_exists, numbered)) or [path]
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a cell too long to be a name)
+
+
+def _is_complete(row: Row, findings: Findings) -> bool:
+    faults = [f"{findings.show(path)} does not exist" for path in (*row.images, *row.labels) if not _exists(path)]
+    if not row.labels:
+        faults.append(f"{findings.show(row.images[0])} has no label")
+    faults += [f"{findings.show(path)} is both image and label" for path in row.labels if path in row.images]
+    findings.problems += [f"{row.where}: {fault}." for fault in faults]
+    return not faults

@@ -1,0 +1,146 @@
+"""Pairing images with masks by their keys, never by their order."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from monai_convformer.data.layouts.entries import Entry, Key, joined, pieces
+from monai_convformer.data.layouts.records import Case, Findings
+from monai_convformer.data.layouts.words import folded, whole
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+_NEVER_LABELLED = whole("unlabell?ed|4d")
+_USE_A_LIST = "rename or remove files, or list the pairs in a CSV file"
+
+
+@dataclass(frozen=True)
+class Match:
+    """The image files that a mask's name points to."""
+
+    images: tuple[Entry, ...]
+    as_channels: bool = False
+
+
+def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return dict(groups)
+
+
+def channel_sets(images: Iterable[Entry]) -> dict[Key, list[Entry]]:
+    """Files that differ only in their channel ending, in the order of those endings, under the key that they share."""
+    files = sorted((image for image in images if image.channel[1]), key=lambda image: image.channel[1])
+    return grouped(files, lambda image: image.key_of(image.channel[0]))
+
+
+def match_masks(entries: Sequence[Entry]) -> dict[Entry, Match | None]:
+    """For each mask, the images found by the strictest rule that finds any."""
+    images = [entry for entry in entries if not entry.is_mask]
+    masks = [entry for entry in entries if entry.is_mask]
+    by_key = grouped(images, lambda image: image.key)
+    by_place = grouped(images, lambda image: image.place)
+    channels = channel_sets(images)
+    one_folder_up = defaultdict(list)
+    for image in images:
+        for key in {joined(place, pieces(image.stem)) for place in _shortened(image.place)}:
+            one_folder_up[key].append(image)
+    # Masks sorted into several folders of their own (liver/, kidney/) are different structures.
+    mask_places = Counter(split for split, _ in {(mask.split, mask.place) for mask in masks})
+
+    def find(mask: Entry) -> Match | None:
+        own, first = pieces(mask.stem), pieces(mask.unnumbered)
+        keys = [joined(mask.place, names) for names in (own, first, ("_".join(own),), ("-".join(own),))]
+        for key in keys:
+            if key in by_key:
+                return Match(tuple(by_key[key]))
+            if key in channels:
+                return Match(tuple(channels[key]), as_channels=True)
+        found = by_place.get(mask.place) if mask.key == mask.place else None  # a bare label.nii.gz
+        if not found and mask.in_mask_folder:
+            found = one_folder_up.get(keys[0]) or one_folder_up.get(keys[1])  # CXR_png/ beside masks/
+            if not found and mask_places[mask.split] == 1:  # images/ beside lesion_masks/
+                found = [image for place in _shortened(mask.place) for image in by_key.get(joined(place, first), [])]
+        return Match(tuple(found)) if found else None
+
+    return {mask: find(mask) for mask in masks}
+
+
+def pair(entries: Sequence[Entry], findings: Findings) -> list[Case]:
+    """The cases that pair beyond doubt. Every other file is named in a problem or counted in a note."""
+    matches = match_masks(entries)
+    cases: dict[Match, Case] = {}
+    for match, masks in grouped(matches, lambda mask: matches[mask]).items():
+        if match is None:
+            findings.problems += [
+                f"{findings.show(mask.path)}: a mask without an image of the same name. Add the image or remove the "
+                "mask; masks that hold one structure each must first be merged into one label map."
+                for mask in masks
+            ]
+        elif len({image.channel[1] if match.as_channels else "" for image in match.images}) < len(match.images):
+            findings.problems.append(
+                f"{findings.show(*(mask.path for mask in masks))}: could belong to any of "
+                f"{findings.show(*(image.path for image in match.images))}; {_USE_A_LIST}."
+            )
+        elif joinable(match.images[0], masks, findings):
+            cases[match] = as_case(match.images, masks, match.as_channels)
+    _check_unpaired(entries, matches, findings)
+    return [cases[match] for match in _with_the_usual_channels(list(cases), findings)]
+
+
+def as_case(images: Sequence[Entry], masks: Sequence[Entry], as_channels: bool) -> Case:
+    first = images[0]
+    labels = tuple(mask.path for mask in sorted(masks, key=lambda mask: mask.stem))
+    paths = tuple(image.path for image in images)
+    return Case(first.case_name(as_channels), paths, labels, first.split or masks[0].split)
+
+
+def joinable(image: Entry, masks: Sequence[Entry], findings: Findings) -> bool:
+    """Whether the masks are one mask and its numbered sequels. Any others may be different structures or raters."""
+    series = {(mask.path.parent, folded(mask.unnumbered)) for mask in masks}
+    if len(series) == 1 and len({folded(mask.stem) for mask in masks}) == len(masks):
+        return True
+    findings.problems.append(
+        f"{findings.show(image.path)}: has several masks, {findings.show(*(mask.path for mask in masks))}. Keep one, "
+        "merge different structures into one label map, or name parts of one structure NAME_mask, NAME_mask_1, ..."
+    )
+    return False
+
+
+def _shortened(place: Key) -> Iterator[Key]:
+    return (place[:index] + place[index + 1 :] for index in range(len(place)))
+
+
+def _with_the_usual_channels(matches: list[Match], findings: Findings) -> list[Match]:
+    """A missing modality would move the others into the wrong channels."""
+    if all(len(match.images) == 1 for match in matches):
+        return matches
+    endings = [tuple(image.channel[1] for image in match.images) for match in matches]
+    usual = max(Counter(endings).items(), key=lambda item: (item[1], len(item[0])))[0]
+    findings.problems += [
+        f"{findings.show(*(image.path for image in match.images))}: other cases have the channels "
+        f"{', '.join(usual) or 'in one file'}. Every case needs the same ones."
+        for match, own in zip(matches, endings, strict=True)
+        if own != usual
+    ]
+    return [match for match, own in zip(matches, endings, strict=True) if own == usual]
+
+
+def _check_unpaired(entries: Sequence[Entry], matches: dict[Entry, Match | None], findings: Findings) -> None:
+    paired = {image for match in set(matches.values()) if match for image in match.images}
+    labelled = {None, "train"} | {entry.split for entry in (*matches, *paired)}
+    held_back, extras = [], []
+    for image in entries:
+        if image.is_mask or image in paired:
+            continue
+        if image.split not in labelled:
+            held_back.append(image.path)
+        elif _NEVER_LABELLED.search(" ".join(image.key)):
+            extras.append(image.path)
+        else:
+            findings.problems.append(f"{findings.show(image.path)}: an image without a mask. Add one or move it away.")
+    findings.left_out(held_back, "no image of that split has a mask")
+    findings.left_out(extras, "4D series and images marked as unlabelled have no masks")

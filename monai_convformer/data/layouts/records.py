@@ -1,0 +1,49 @@
+"""What a dataset holds: its cases, and whatever is wrong with them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+Side = Literal["train", "val", "test"]
+
+
+@dataclass(frozen=True)
+class Case:
+    """One image, as a file or DICOM series per channel, with the masks whose union is its label."""
+
+    name: str
+    images: tuple[Path, ...]
+    labels: tuple[Path, ...]
+    split: Side | None = None
+    group: str | None = None
+
+
+@dataclass(frozen=True)
+class Listing:
+    """A dataset's labelled cases. Any of `problems` rules out training; `notes` say what was left out or joined."""
+
+    root: Path
+    layout: str
+    cases: tuple[Case, ...]
+    label_names: dict[int, str] = field(default_factory=dict)
+    modalities: tuple[str, ...] = ()
+    problems: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+
+
+@dataclass
+class Findings:
+    """Problems and notes, gathered along the way so that a user sees all of them at once."""
+
+    root: Path
+    problems: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def show(self, *paths: Path) -> str:
+        """The paths as a message names them: from the dataset's folder where they lie inside it."""
+        return ", ".join((p.relative_to(self.root) if p.is_relative_to(self.root) else p).as_posix() for p in paths)
+
+    def left_out(self, paths: list[Path], why: str) -> None:
+        if paths:
+            more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+            self.notes.append(f"Left out {self.show(paths[0])}{more}: {why}.")

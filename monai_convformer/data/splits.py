@@ -1,0 +1,99 @@
+"""Seeded splits that keep patients and identical images on one side."""
+
+import hashlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from scipy.cluster.hierarchy import DisjointSet
+
+from monai_convformer.data.layouts import Case
+from monai_convformer.data.layouts.pairing import grouped
+from monai_convformer.errors import UserError
+
+
+@dataclass(frozen=True)
+class Split:
+    train: tuple[Case, ...]
+    val: tuple[Case, ...]
+    test: tuple[Case, ...]
+
+    def sides(self) -> dict[str, tuple[Case, ...]]:
+        return {"train": self.train, "val": self.val, "test": self.test}
+
+    def names(self) -> dict[str, list[str]]:
+        return {side: [case.name for case in cases] for side, cases in self.sides().items()}
+
+
+def split_cases(
+    cases: Iterable[Case],
+    seed: int,
+    validation_fraction: float,
+    fold: int | None = None,
+    folds: int = 5,
+    digests: Mapping[str, str] | None = None,
+) -> Split:
+    """Keep the dataset's own splits, and draw validation cases from the training ones where it has none.
+
+    With `fold` (0 to `folds` - 1), validate on that share of all the cases outside the test split instead.
+    `digests` maps case names to a hash of their pixels. Each returned case has `split` set to its side.
+    """
+    if not 0 <= validation_fraction < 1:
+        raise UserError(f"The validation fraction must be at least 0 and below 1, not {validation_fraction}.")
+    cases = sorted(cases, key=lambda case: case.name)
+    pool = [case for case in cases if case.split != "test"]
+    groups = _shuffled_groups(pool, seed, digests or {})
+    if fold is not None:
+        val = _fold(groups, fold, folds)
+    else:
+        val = {case.name for case in pool if case.split == "val"} or _draw(groups, validation_fraction * len(pool))
+    return Split(
+        train=tuple(replace(case, split="train") for case in pool if case.name not in val),
+        val=tuple(replace(case, split="val") for case in pool if case.name in val),
+        test=tuple(case for case in cases if case.split == "test"),
+    )
+
+
+def leaks(cases: Split | Iterable[Case], digests: Mapping[str, str]) -> list[str]:
+    """A message for each image that stands on two sides. Cases without a split count as training cases."""
+    sides = cases.sides() if isinstance(cases, Split) else grouped(cases, lambda case: str(case.split or "train"))
+    placed = [(side, case) for side, members in sides.items() for case in members if case.name in digests]
+    return [
+        f"The same image stands in {' and '.join(f'{side} ({case.images[0]})' for side, case in copies)}. "
+        "Keep it in one split."
+        for copies in grouped(placed, lambda item: digests[item[1].name]).values()
+        if len({side for side, _ in copies}) > 1
+    ]
+
+
+def _shuffled_groups(cases: Sequence[Case], seed: int, digests: Mapping[str, str]) -> list[set[str]]:
+    """Names that must stay together, ordered by a hash: unlike a random generator's, it is the same everywhere."""
+    together = DisjointSet(case.name for case in cases)
+    first: dict[tuple[str, str], str] = {}
+    for case in cases:
+        for kind, tie in (("patient", case.group), ("pixels", digests.get(case.name))):
+            if tie is not None:
+                together.merge(case.name, first.setdefault((kind, tie), case.name))
+    return sorted(together.subsets(), key=lambda names: hashlib.sha256(f"{seed}:{min(names)!a}".encode()).digest())
+
+
+def _draw(groups: Sequence[set[str]], target: float) -> set[str]:
+    """Take each group that brings the count nearer the target, and at least one, but never all."""
+    if len(groups) < 2:
+        return set()
+    val: set[str] = set()
+    total = sum(map(len, groups))
+    for group in groups:
+        if len(val) + len(group) / 2 <= target and len(val) + len(group) < total:
+            val |= group
+    return val or min(groups, key=len)
+
+
+def _fold(groups: Sequence[set[str]], fold: int, folds: int) -> set[str]:
+    if folds < 2 or fold not in range(folds):
+        raise UserError(f"The fold must be from 0 to folds - 1, with two folds or more; got fold {fold!r} of {folds}.")
+    if len(groups) < folds:
+        raise UserError(f"{folds} folds need as many patients or distinct images, and the dataset has {len(groups)}.")
+    shares: list[set[str]] = [set() for _ in range(folds)]
+    for group in sorted(groups, key=len, reverse=True):  # largest first, so that the small ones even the folds out
+        min(shares, key=len).update(group)
+    return shares[fold]
