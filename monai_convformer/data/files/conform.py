@@ -27,7 +27,8 @@ def conform(scan: Scan, *, spatial_dims: int, channels: int, hounsfield: bool, o
             f"{scan.source}: the header has no orientation (in NIfTI, no qform or sform), and the model must know "
             "left from right. Export the scan again with its geometry."
         )
-    if hounsfield and not is_hounsfield(scan):
+    # Here the scan is meant to be CT, so a few voxels of fat are evidence enough.
+    if hounsfield and not all(_could_be_ct(channel, low_percentile=0) for channel in scan.array):
         raise UserError(
             f"{scan.source}: its intensities, {scan.array.min():.4g} to {scan.array.max():.4g}, are not in Hounsfield "
             "units, which the model needs. Give the CT as it was before any rescaling."
@@ -37,16 +38,16 @@ def conform(scan: Scan, *, spatial_dims: int, channels: int, hounsfield: bool, o
 
 def is_hounsfield(scan: Scan) -> bool:
     """Whether every channel has the values of a CT, which may be cropped to soft tissue or clipped to a window."""
-    return all(_is_hounsfield(channel) for channel in scan.array)
+    return all(_could_be_ct(channel, low_percentile=0.2) for channel in scan.array)
 
 
-def _is_hounsfield(channel: np.ndarray) -> bool:
+def _could_be_ct(channel: np.ndarray, low_percentile: float) -> bool:
     step = max(1, int((channel.size / _SAMPLES) ** (1 / channel.ndim)))
     values = channel[(slice(None, None, step),) * channel.ndim].astype(np.float32)
     values = values[values > -1100]  # lower than air is padding outside the field of view
     if not values.size:
         return False
-    low, high = np.percentile(values, [0.2, 99.5])
+    low, high = np.percentile(values, [low_percentile, 95])
     # Fat or air is well below 0, which neither z-scores nor the ringing of a resampled MRI reach.
     has_negatives = low <= -max(10, 0.05 * high)
     # Only dense bone is this bright, unless the intercept was lost and water lies at 1024.

@@ -8,9 +8,10 @@ from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
 from monai_convformer.errors import UserError
 
-from .scan import Scan, dimensions
+from .scan import Scan, axis_codes, dimensions
 
 _TOLERANCE = 0.2  # of a voxel, at the corners: well above a header's rounding, well below a change of voxel
+# By EXIF orientation, the flips that follow a transposition.
 _QUARTER_TURNS = {5: np.s_[:, :, :], 6: np.s_[:, :, ::-1], 7: np.s_[:, ::-1, ::-1], 8: np.s_[:, ::-1, :]}
 
 
@@ -78,6 +79,7 @@ def _extent(scan: Scan) -> tuple[int, ...]:
 
 
 def _describe(scan: Scan) -> str:
-    axes = "".join("LRPAIS"[2 * int(axis) + int(sign > 0)] for axis, sign in io_orientation(scan.affine))
     origin = ", ".join(f"{value:.1f}" for value in scan.affine[:3, 3])
-    return f"{dimensions(scan.shape)} voxels of {dimensions(scan.spacing)} mm, {axes}, origin {origin}"
+    return (
+        f"{dimensions(scan.shape)} voxels of {dimensions(scan.spacing)} mm, {axis_codes(scan.affine)}, origin {origin}"
+    )

@@ -1,5 +1,6 @@
 """Telling kinds of file apart."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 NIFTI = (".nii.gz", ".nii")
@@ -41,5 +42,5 @@ def is_dicom_file(path: str | Path) -> bool:
         return False
 
 
-def dicom_files(folder: Path) -> list[Path]:
-    return [path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and is_dicom_file(path)]
+def dicom_files(folder: Path) -> Iterator[Path]:
+    return (path for path in sorted(folder.iterdir()) if not path.name.startswith(".") and is_dicom_file(path))

@@ -5,16 +5,16 @@ import logging
 from pathlib import Path
 
 import numpy as np
+from nibabel.affines import voxel_sizes
 from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
-from nibabel.orientations import aff2axcodes
 from nibabel.volumeutils import array_from_file
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from monai_convformer.errors import UserError
 
 from .guards import MAX_VOXELS, check_size
-from .scan import Scan, check_affine, dimensions, rescaled, volume_scan
+from .scan import Scan, axis_codes, check_affine, dimensions, rescaled, volume_scan
 
 _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),
@@ -70,20 +70,22 @@ def _true_affine(header: Nifti1Header, grid: tuple[int, ...], path: Path) -> np.
         normal = np.cross(affine[:3, 0], affine[:3, 1])
         affine[:3, 2] = normal / (np.linalg.norm(normal) or 1)
     check_affine(affine, path)
+    steps = voxel_sizes(affine)
+    spanned = np.array(grid) > 1  # what a header says of an axis one voxel long is often arbitrary
 
-    # The two forms may differ by a shear or a registration, but not about which way is left.
     if header["sform_code"] and header["qform_code"]:
-        by_sform, by_qform = ("".join(aff2axcodes(form)) for form in (affine, header.get_qform()))
-        if by_sform != by_qform and (np.diag(np.linalg.solve(affine, header.get_qform()))[:3] < 0.5).any():
+        qform = header.get_qform()
+        cosines = (affine[:3, :3] * qform[:3, :3]).sum(axis=0) / (steps * voxel_sizes(qform))
+        # The two forms may differ by a shear or a registration, but not about which way an axis runs.
+        if (cosines[spanned] < np.cos(np.pi / 4)).any():
             raise UserError(
-                f"{path}: the header's qform ({by_qform}) and sform ({by_sform}) give different orientations. "
-                "Set the code of the wrong one to 0."
+                f"{path}: the header's qform ({axis_codes(qform)}) and sform ({axis_codes(affine)}) give different "
+                "orientations. Set the code of the wrong one to 0."
             )
 
     def agree(spacing: np.ndarray, other: np.ndarray | float) -> bool:
-        return bool(np.isclose(spacing, other, rtol=0.01, atol=0)[np.array(grid) > 1].all())
+        return bool(np.isclose(spacing, other, rtol=0.01, atol=0)[spanned].all())
 
-    steps = np.linalg.norm(affine[:3, :3], axis=0)
     gaps = np.abs(np.diag(np.linalg.qr(affine[:3, :3])[1]))  # under a tilted gantry, less than the steps
     # Where the two statements of the spacing disagree, one that is all ones was never set.
     if not (agree(pixdim, steps) or agree(pixdim, gaps) or agree(pixdim, 1)):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -31,7 +32,7 @@ def is_dicom_series(folder: str | Path) -> bool:
     """Whether a folder holds the slices of a volume, as opposed to pictures that each stand alone."""
     folder = Path(folder)
     with reading(folder):
-        files = names.dicom_files(folder) if folder.is_dir() else []
+        files = list(islice(names.dicom_files(folder), 16)) if folder.is_dir() else []
         if len(files) < 2:
             return False
         from .dicom import are_slices

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 from nibabel.nifti1 import Nifti1Header
+from nibabel.orientations import aff2axcodes
 
 from monai_convformer.errors import UserError
 
@@ -76,6 +77,10 @@ def rescaled(stored: np.ndarray, slope: float, intercept: float) -> np.ndarray:
     real *= slope
     real += intercept
     return real
+
+
+def axis_codes(affine: np.ndarray) -> str:
+    return "".join(map(str, aff2axcodes(affine)))
 
 
 def dimensions(sizes: tuple[float, ...]) -> str:
