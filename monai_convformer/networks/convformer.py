@@ -1,0 +1,96 @@
+"""ConvFormer (Gu et al., arXiv 2211.08564) for 2D and 3D."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from monai.utils import ensure_tuple_rep, look_up_option
+from torch import Tensor, nn
+
+from .blocks import Recomputable, conv_norm_act
+from .decoder import Decoder
+from .encoder import HybridStem, MultiScaleEncoder
+from .presets import PRESETS, VARIANTS
+
+PerStage = Sequence[Sequence[int] | int]
+
+
+class ConvFormer(nn.Module):
+    """A conv stem, three hybrid stems, a multi-scale encoder and a decoder. It takes inputs of any size.
+
+    Args:
+        spatial_dims: 2 or 3.
+        in_channels: of the image.
+        out_channels: classes, with the background.
+        preset: `tiny`, `small` or `paper`.
+        variant: `full`, or another row of the paper's Table 4 (see `VARIANTS`).
+        strides: of the conv stem and each hybrid stem, each a number or one number per axis.
+        kernels: in the same form, 3, or 1 along an axis of thick slices.
+        architecture: fields of `Architecture` that replace the preset's.
+        dropout: replaces the preset's.
+        deep_supervision: in training mode, return a list of logits, finest first, instead of one tensor.
+        checkpointing: save memory by computing activations again in the backward pass.
+        backend: of the fused ops; `reference` is plain PyTorch.
+    """
+
+    def __init__(
+        self,
+        spatial_dims: int,
+        in_channels: int,
+        out_channels: int,
+        preset: str = "paper",
+        variant: str = "full",
+        strides: PerStage = (2, 2, 2, 2),
+        kernels: PerStage = (3, 3, 3, 3),
+        architecture: Mapping[str, Any] | None = None,
+        dropout: float | None = None,
+        deep_supervision: bool = False,
+        checkpointing: bool = False,
+        backend: str = "auto",
+    ) -> None:
+        super().__init__()
+        if spatial_dims not in (2, 3):
+            raise ValueError(f"spatial_dims must be 2 or 3, not {spatial_dims}.")
+        if len(strides) != 4 or len(kernels) != 4:
+            raise ValueError("strides and kernels need four entries each: the conv stem, then the hybrid stems.")
+        size = replace(look_up_option(preset, PRESETS), **(architecture or {}))
+        if dropout is not None:
+            size = replace(size, dropout=dropout)
+        parts = look_up_option(variant, VARIANTS)
+        stride = [ensure_tuple_rep(stage, spatial_dims) for stage in strides]
+        kernel = [ensure_tuple_rep(stage, spatial_dims) for stage in kernels]
+        stem_kernel = [size.stem_kernel if side > 1 else 1 for side in kernel[0]]
+
+        self.spatial_dims, self.in_channels, self.deep_supervision = spatial_dims, in_channels, deep_supervision
+        self.conv_stem = conv_norm_act(in_channels, size.widths[0], stem_kernel, stride[0])
+        self.hybrid_stems = nn.ModuleList(
+            HybridStem(i, kernel[i + 1], stride[i + 1], size, parts, backend) for i in range(3)
+        )
+        self.multi_scale = MultiScaleEncoder(kernel[-1], size, parts, backend) if parts.additional_encoder else None
+        self.decoder = Decoder(out_channels, size.widths, kernel, stride, size.decoder_blocks)
+
+        # Channels-last weights make every feature map channels-last, which is also the layout of tokens.
+        layout = torch.channels_last if spatial_dims == 2 else torch.channels_last_3d
+        for module in self.modules():
+            if isinstance(module, Recomputable):
+                module.checkpointing = checkpointing
+            if isinstance(module, nn.modules.conv._ConvNd):
+                module.to(memory_format=layout)  # type: ignore[call-overload]
+
+    def forward(self, image: Tensor) -> Tensor | list[Tensor]:
+        """(B, in_channels, *shape) to logits (B, out_channels, *shape)."""
+        if image.dim() != self.spatial_dims + 2 or image.shape[1] != self.in_channels:
+            raise ValueError(
+                f"Expected (batch, {self.in_channels}, ...) with {self.spatial_dims} spatial axes, not {image.shape}."
+            )
+        features = [self.conv_stem(image)]
+        for stem in self.hybrid_stems:
+            features.append(stem(features[-1]))
+        if self.multi_scale is not None:
+            features = features[:1] + self.multi_scale(features[1:])
+        supervise = self.deep_supervision and self.training
+        logits = self.decoder(features, list(image.shape[2:]), supervise)
+        if supervise:
+            return logits
+        return logits[0]
