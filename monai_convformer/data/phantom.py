@@ -50,7 +50,7 @@ def make_case(rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndar
     shape = np.array([side, side, rng.integers(38, 43)])
     steps = rng.uniform(3.3, 3.7, 2)[[0, 0, 1]] * (-1, -1, 1)  # stored as LPS, as scanners do
     affine = nib.affines.from_matvec(np.diag(steps), -steps * (shape - 1) / 2)
-    body = nib.affines.apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1)) + _warp(rng, shape)
+    body = nib.affines.apply_affine(affine, np.moveaxis(np.indices(tuple(shape)), 0, -1)) + _warp(rng, shape)
     pose = Rotation.from_euler("xyz", rng.uniform(-12, 12, 3), degrees=True).as_matrix()
     heart = (body - rng.uniform(-6, 6, 3)) @ pose / (rng.uniform(0.9, 1.08) * rng.uniform(0.95, 1.05, 3))
     body, heart = (np.moveaxis(points, -1, 0).astype(np.float32, order="C") for points in (body, heart))
@@ -97,7 +97,7 @@ def _inside(points: np.ndarray, start: ArrayLike, end: ArrayLike, radii: ArrayLi
     axis = (tip - origin) / scale
     offsets = [(points[i] - origin[i]) / scale[i] for i in range(3)]
     along = (sum(offsets[i] * axis[i] for i in range(3)) / (axis @ axis)).clip(0, 1)
-    return sum((offsets[i] - along * axis[i]) ** 2 for i in range(3)) <= 1
+    return np.less_equal(sum((offsets[i] - along * axis[i]) ** 2 for i in range(3)), 1)
 
 
 def _warp(rng: np.random.Generator, shape: np.ndarray) -> np.ndarray:

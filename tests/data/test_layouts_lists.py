@@ -40,8 +40,10 @@ def summary(listing):
     "text",
     [
         'image,label,split,patient\nx/a.png,y/2.png,train,07\n"x/Zoë, 2.png",y/1.png,val,08\n',
-        "\ufeffImage Path;Mask Path;Set;Patient ID\r\nx\\a.png;y\\2.png;Training;07\r\nx/Zoë, 2.png;y/1.png;Valid;08\r\n;;;\r\n",
-        "Our study\n\nage\tsubject\tsplit\tgt\timageFile\n5\t07\ttrain\t y/2.png \t./x/a.png\n\n6\t08\tval\ty/1.png\tx/Zoë, 2.png",
+        "\ufeffImage Path;Mask Path;Set;Patient ID\r\nx\\a.png;y\\2.png;Training;07\r\n"
+        "x/Zoe\u0308, 2.png;y/1.png;Valid;08\r\n;;;\r\n",
+        "Our study\n\nage\tsubject\tsplit\tgt\timageFile\n5\t07\ttrain\t y/2.png \t./x/a.png\n\n"
+        "6\t08\tval\ty/1.png\tx/Zoë, 2.png",
         'sep=,\rimage, label, split, group,,\rx/a.png, y/2.png, train, 07,,\r"x/Zoë, 2.png", y/1.png, val, 08\r',
     ],
 )
@@ -109,6 +111,7 @@ def test_a_datalist(read):
     ]
     assert (listing.layout, listing.label_names[1]) == ("datalist", "lesion")
     assert "elsewhere.png" in listing.notes[0]
+    assert 'entry 1 of "validation": no patient' in listing.notes[1]
 
 
 def test_a_bare_list_of_cases(read):

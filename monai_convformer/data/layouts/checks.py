@@ -13,7 +13,7 @@ _FIRST_CHANNEL = re.compile(r"_0000\.(nii|nrrd|mha)")
 
 
 def uniquely_named(cases: Sequence[Case]) -> list[Case]:
-    """Sorted by name. Namesakes are told apart by their split, or else by their path from the folder that they share."""
+    """Sorted by name. Namesakes are told apart by their split, or else by the paths that differ."""
     named = []
     for name, namesakes in grouped(cases, lambda case: case.name).items():
         names = _apart(namesakes) if len(namesakes) > 1 else [name]

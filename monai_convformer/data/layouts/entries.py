@@ -1,10 +1,10 @@
 """What a path says about its file: image or mask, which split, which case, which channel."""
 
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import takewhile
 from pathlib import Path
 
 from monai_convformer.data.layouts.records import Side
@@ -65,7 +65,7 @@ def describe(paths: Sequence[Path], root: Path) -> list[Entry]:
     parents = [
         path.parent.relative_to(root).parts if path != root and path.is_relative_to(root) else () for path in paths
     ]
-    wrapping = os.path.commonprefix(parents) if parents else ()
+    wrapping = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*parents, strict=False))]
     sides = [folder.split for folder in map(_folder, wrapping) if folder.split == "train" or not folder.rest]
     split = next(filter(None, reversed(sides)), None)
     return [_entry(path, parent[len(wrapping) :], split) for path, parent in zip(paths, parents, strict=True)]

@@ -55,7 +55,7 @@ def find_dataset(path: str | Path) -> Listing:
     else:
         raise UserError(f"{path} is not a dataset. Give a folder (unpack an archive first), a .json or a .csv list.")
     if not cases and not findings.problems:
-        raise UserError(f'{path} lists no image with a label, such as {{"training": [{{"image": .., "label": ..}}]}}.')
+        raise UserError(f'{path} lists no image with a label. Each row, or entry of "training", needs both.')
     cases, channels = uniquely_named(with_patients(cases)), modalities(description, source)
     check_cases(cases, channels, findings)
     names = label_names(description, source)

@@ -4,6 +4,7 @@ import csv
 import io
 import os
 import re
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -40,7 +41,7 @@ class Row:
 
 
 def json_rows(description: Mapping[str, Any], path: Path, findings: Findings) -> list[Row]:
-    rows = []
+    rows: list[Row] = []
     for section, items in description.items():
         if isinstance(items, list) and (section.lower() in SIDES or section == "cases"):
             for number, item in enumerate(items, 1):
@@ -65,7 +66,7 @@ def csv_rows(path: Path, findings: Findings) -> list[Row]:
     else:
         raise UserError(f"{path} needs a header line with the columns 'image' and 'label' (optional: split, patient).")
     names = _without_descriptive_columns(header, [cells for _, cells in lines if cells != header])
-    rows = []
+    rows: list[Row] = []
     for number, cells in lines:
         where = f"{path.name}, line {number}"
         if any(cell.strip() for cell in cells[len(header) :]):
@@ -76,10 +77,14 @@ def csv_rows(path: Path, findings: Findings) -> list[Row]:
 
 
 def listed_cases(rows: Sequence[Row], findings: Findings) -> list[Case]:
-    """The cases of the labelled rows. The list alone gives their splits and, where it has them, their patients."""
+    """The cases of the labelled rows. Their splits come from the list alone, whatever their folders are named."""
     labelled = {None, "train"} | {row.split for row in rows if row.labels}
     findings.left_out([row.images[0] for row in rows if row.split not in labelled], "no image of that split has a mask")
     rows = [row for row in rows if row.split in labelled and _is_complete(row, findings)]
+    if any(row.group for row in rows) and (unknown := [row.where for row in rows if not row.group]):
+        findings.notes.append(
+            f"{unknown[0]}: no patient is given, so the case may be split from that patient's others."
+        )
     paths = list(dict.fromkeys(path for row in rows for path in (*row.images, *row.labels)))
     top = Path(os.path.commonpath([path.parent for path in paths])) if paths else findings.root
     entries = dict(zip(paths, describe(paths, top), strict=True))
@@ -135,7 +140,10 @@ def _row(
 
 
 def _path(text: str, folder: Path) -> Path:
-    return Path(os.path.normpath(folder / os.path.expanduser(text.replace("\\", "/"))))  # noqa: PTH111 (never raises)
+    """The list may come from another system: Windows writes backslashes, and macOS spells accents its own way."""
+    path = os.path.normpath(folder / text.replace("\\", "/"))
+    spellings = [Path(path), *(Path(unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))]
+    return next(filter(_exists, spellings), spellings[0])
 
 
 def _channel_files(path: Path) -> list[Path]:
