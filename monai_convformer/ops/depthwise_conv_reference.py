@@ -17,8 +17,14 @@ def reference(tokens: Tensor, shapes: list[list[int]], weight: Tensor, bias: Ten
     outs: list[Tensor] = []
     for level in split_levels(tokens, shapes):
         if level.dim() == 4:
-            out = F.conv2d(level.permute(0, 3, 1, 2), weight, bias, padding=padding, groups=groups)
+            out = F.conv2d(level, weight, bias, padding=padding, groups=groups)
         else:
-            out = F.conv3d(level.permute(0, 4, 1, 2, 3), weight, bias, padding=padding, groups=groups)
+            out = F.conv3d(level, weight, bias, padding=padding, groups=groups)
         outs.append(out.flatten(2).transpose(1, 2))
     return torch.cat(outs, 1).to(tokens.dtype)
+
+
+def example(shapes: list[list[int]], tokens: int, generator: torch.Generator) -> list[Tensor]:
+    """Small random arguments."""
+    sizes = [(2, tokens, 32), (32, 1, *[3] * len(shapes[0])), (32,)]
+    return [torch.randn(size, generator=generator) for size in sizes]
