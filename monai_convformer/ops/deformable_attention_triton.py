@@ -1,5 +1,8 @@
 """Deformable attention on CUDA, in 2D and 3D. A program serves a block of queries of one head; no sample is stored."""
 
+# Triton unrolls loops over tuples that grow, whose types mypy cannot follow.
+# mypy: disable-error-code="assignment"
+
 import torch
 import triton
 import triton.language as tl

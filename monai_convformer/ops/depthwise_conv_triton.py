@@ -1,5 +1,8 @@
 """Depth-wise convolution on CUDA, all levels in one launch. A picture is treated as a volume one voxel deep."""
 
+# Triton unrolls loops over tuples that grow, whose types mypy cannot follow.
+# mypy: disable-error-code="assignment"
+
 import torch
 import triton
 import triton.language as tl
