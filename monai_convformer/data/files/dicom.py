@@ -116,7 +116,8 @@ def _pixel_spacing(header: Dataset) -> tuple[float, float] | None:
         for region in header.get("SequenceOfUltrasoundRegions", [])
         if region.get("PhysicalUnitsXDirection") == region.get("PhysicalUnitsYDirection") == _CENTIMETRES
     }
-    return spacings.pop() if len(spacings) == 1 and min(*spacings) > 0 else None
+    usable = [spacing for spacing in spacings if min(spacing) > 0]
+    return usable[0] if len(usable) == 1 else None
 
 
 def _frames(file: Path, header: Dataset) -> list[np.ndarray]:

@@ -7,9 +7,10 @@ from scipy import ndimage
 
 from monai_convformer.errors import UserError
 
-from .values import count_values, to_colours
+from .values import COLOUR, count_values, to_colours
 
 _MAX_CLASSES = 100
+_VISIBLE = 100  # a mask darker than this holds class numbers, not paint
 _MANY = 16  # so many values that never fill an area are not classes
 
 
@@ -22,19 +23,17 @@ def crisp(values: np.ndarray, source: Path) -> np.ndarray:
     areas = _area_values(values)
     specks = [value for value in counts if value not in areas]
     brightness = dict(zip(counts, to_colours(np.array(list(counts))).max(axis=1).tolist(), strict=True))
-    half = max(brightness.values()) / 2
-    level = max((value for value in counts if brightness[value] > half), key=counts.__getitem__, default=0)
+    top = max(brightness.values())
+    level = max((value for value in counts if brightness[value] > top / 2), key=counts.__getitem__, default=0)
 
-    if source.suffix.lower() in (".jpg", ".jpeg") or len(specks) >= _MANY:
-        colours = to_colours(np.array(areas))
-        distance = np.minimum(colours.max(axis=1), np.abs(colours - to_colours(np.array(level))).max(axis=1))
-        in_two_levels = sum(count for value, count in counts.items() if value in areas) >= values.size / 2
-        if (distance > 0.1 * brightness[level]).any() or not in_two_levels:
+    if source.suffix.lower() in (".jpg", ".jpeg") or (top >= _VISIBLE and len(specks) >= _MANY):
+        near = _near_black_or(level, list(counts))
+        if not near.issuperset(areas) or sum(counts[value] for value in near) < 0.7 * values.size:
             raise UserError(
                 f"{source}: its {len(counts)} values are neither a binary mask nor flat classes. "
                 "Save masks as PNG, and resize them with nearest-neighbour interpolation."
             )
-    elif not (len(specks) >= 3 and set(areas) <= {0, level} and half >= 50 and _line_the_edge(values, specks, level)):
+    elif not (top >= _VISIBLE and len(specks) >= 3 and areas == [0, level] and _line_the_edge(values, specks, level)):
         if len(counts) > _MAX_CLASSES:
             raise UserError(f"{source}: has {len(counts)} values, so it is not a mask. Is it a superpixel map?")
         return values
@@ -48,6 +47,13 @@ def _area_values(values: np.ndarray) -> list[int]:
     centre = values[1:-1, 1:-1]
     filled = across[:-2] & across[1:-1] & across[2:] & (values[:-2, 1:-1] == centre) & (values[2:, 1:-1] == centre)
     return list(count_values(centre[filled]))
+
+
+def _near_black_or(level: int, values: list[int]) -> set[int]:
+    colours, colour = to_colours(np.array(values)), to_colours(np.array(level))
+    distance = np.minimum(colours.max(axis=1), np.abs(colours - colour).max(axis=1))
+    tolerance = (0.3 if level >= COLOUR else 0.1) * colour.max()  # JPEG is harder on colour
+    return set(np.compress(distance <= tolerance, values).tolist())
 
 
 def _line_the_edge(values: np.ndarray, specks: list[int], level: int) -> bool:
