@@ -11,6 +11,7 @@ from .values import COLOUR, count_values, to_colours
 
 _MAX_CLASSES = 100
 _VISIBLE = 100  # a mask darker than this holds class numbers, not paint
+_NOISE = 5  # what JPEG does to a level away from the edges
 _MANY = 16  # so many values that never fill an area are not classes
 
 
@@ -27,8 +28,7 @@ def crisp(values: np.ndarray, source: Path) -> np.ndarray:
     level = max((value for value in counts if brightness[value] > top / 2), key=counts.__getitem__, default=0)
 
     if source.suffix.lower() in (".jpg", ".jpeg") or (top >= _VISIBLE and len(specks) >= _MANY):
-        near = _near_black_or(level, list(counts))
-        if not near.issuperset(areas) or sum(counts[value] for value in near) < 0.7 * values.size:
+        if not _has_two_levels(counts, areas, level):
             raise UserError(
                 f"{source}: its {len(counts)} values are neither a binary mask nor flat classes. "
                 "Save masks as PNG, and resize them with nearest-neighbour interpolation."
@@ -49,11 +49,15 @@ def _area_values(values: np.ndarray) -> list[int]:
     return list(count_values(centre[filled]))
 
 
-def _near_black_or(level: int, values: list[int]) -> set[int]:
-    colours, colour = to_colours(np.array(values)), to_colours(np.array(level))
-    distance = np.minimum(colours.max(axis=1), np.abs(colours - colour).max(axis=1))
+def _has_two_levels(counts: dict[int, int], areas: list[int], level: int) -> bool:
+    """Whether the picture is black and `level`, as opposed to smeared classes or a photograph."""
+    colours, colour = to_colours(np.array(list(counts))), to_colours(np.array(level))
+    from_black = colours.max(axis=1)
+    distance = np.minimum(from_black, np.abs(colours - colour).max(axis=1))
     tolerance = (0.3 if level >= COLOUR else 0.1) * colour.max()  # JPEG is harder on colour
-    return set(np.compress(distance <= tolerance, values).tolist())
+    areas_fit = (distance[np.isin(list(counts), areas)] <= tolerance).all()
+    mostly_exact = np.average(distance <= _NOISE, weights=list(counts.values())) >= 0.5
+    return bool(from_black.min() <= _NOISE and areas_fit and mostly_exact)
 
 
 def _line_the_edge(values: np.ndarray, specks: list[int], level: int) -> bool:

@@ -232,6 +232,7 @@ def test_palette_and_colour_masks_keep_their_classes(tmp_path):
     ("name", "pixels", "cause"),
     [
         ("a.jpg", np.array([0, 128, 255])[RINGS], "neither a binary mask nor flat classes"),
+        ("a.jpg", np.random.default_rng(0).normal((200, 160, 140), 6, (*DISC.shape, 3)), "neither a binary mask"),
         ("a.png", np.random.default_rng(0).integers(0, 256, DISC.shape), "neither a binary mask nor flat classes"),
         ("a.png", np.kron(np.arange(128).reshape(8, 16), np.ones((8, 5)))[..., None] * [1, 0, 0], "superpixel"),
     ],
