@@ -125,10 +125,10 @@ def test_replays_from_a_cuda_graph(case):
 @both_ops
 def test_deterministic_mode_repeats_exactly(case):
     op, inputs = case(torch.float32, VOLUMES[:1], 13)  # rounding to half precision would hide the order of sums
-    usual = step(op, inputs)
+    usual = step(op, inputs, backend="triton")
     torch.use_deterministic_algorithms(True)
     try:
-        first, second = step(op, inputs), step(op, inputs)
+        first, second = (step(op, inputs, backend="triton") for _ in range(2))
     finally:
         torch.use_deterministic_algorithms(False)
     assert all(map(torch.equal, first, second))
