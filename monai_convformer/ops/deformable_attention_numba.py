@@ -109,10 +109,13 @@ def _kernels(dims: int, channels: int, points: int, real: Any) -> tuple[Kernel, 
         scratch = np.zeros(1, block_type)
         # A task is one head of one image, summed apart from the others: no atomics, and always the same order.
         sums = np.empty((value.shape[1], channels), real)
+        head = np.empty_like(sums)  # the head's values side by side, so that they spread over the whole cache
         for task in range(start, stop):
             block = scratch[0]  # inside the loop, or Numba would free the array: a record does not keep it alive
             b, h = divmod(task, heads)
-            sums.fill(0)
+            for token in range(len(sums)):
+                store(head, (token, 0), load(value, (b, token, h, 0), channels))
+                store(sums, (token, 0), zeros(sums, channels))
             for q in range(0, queries, BLOCK):
                 count = min(BLOCK, queries - q)
                 for level in range(len(levels)):
@@ -124,7 +127,7 @@ def _kernels(dims: int, channels: int, points: int, real: Any) -> tuple[Kernel, 
                             s = i * points + p
                             for corner in range(corners):
                                 token = block.tokens[corner, s]
-                                block.products[corner, s] = dot(grad, load(value, (b, token, h, 0), channels))
+                                block.products[corner, s] = dot(grad, load(head, (token, 0), channels))
                                 so_far = load(sums, (token, 0), channels)
                                 store(sums, (token, 0), multiply_add(block.shares[corner, s], grad, so_far))
                     _chain(block, grad_locations, grad_weights, where, dims, points, real)

@@ -10,7 +10,6 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
-from typing import Any
 
 import numba
 import numpy as np
@@ -25,6 +24,8 @@ _parallel_for = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, _Chunk, 
     ("torch_parallel_for", ctypes.CDLL("torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__))
 )
 _PROCESS = os.getpid()
+
+GRAIN = 32768  # as in torch, smaller arrays are not worth waking other threads for
 
 
 def kernel(*constants: object) -> Callable[[Kernel], Kernel]:
@@ -41,19 +42,19 @@ def kernel(*constants: object) -> Callable[[Kernel], Kernel]:
     return build
 
 
-def launch(function: Kernel, tasks: int, *args: Any) -> None:
+def launch(function: Kernel, tasks: int, *args: Tensor | np.ndarray) -> None:
     """Calls `function(start, stop, *args)` on ranges that cover `tasks`, one range for each of torch's threads."""
-    args = tuple(arg.detach().numpy() if isinstance(arg, Tensor) else arg for arg in args)
-    # OpenMP's threads do not survive a fork, and waiting for them would hang.
-    if torch.get_num_threads() == 1 or os.getpid() != _PROCESS:
-        function(0, tasks, *args)
+    arrays = [arg.detach().numpy() if isinstance(arg, Tensor) else arg for arg in args]
+    forked = os.getpid() != _PROCESS  # OpenMP's threads do not survive a fork, and waiting for them would hang
+    if torch.get_num_threads() == 1 or forked or all(array.size < GRAIN for array in arrays):
+        function(0, tasks, *arrays)
         return
-    function(0, 0, *args)  # compiles here, where Ctrl-C works and no thread waits
+    function(0, 0, *arrays)  # compiles here, where Ctrl-C works and no thread waits
     errors: list[BaseException] = []
 
     def chunk(start: int, stop: int, _: int) -> None:
         try:
-            function(start, stop, *args)
+            function(start, stop, *arrays)
         except BaseException as error:  # ctypes would print and drop it
             errors.append(error)
 

@@ -35,7 +35,8 @@ class Case(torch.nn.Module):
         return self.results(lambda first, *rest: self.function(first, self.shapes, *rest, "reference"))
 
     def runs_kernel(self):
-        return "monai_convformer" in self(*(tensor.detach().requires_grad_() for tensor in self.inputs)).grad_fn.name()
+        out = self(*(tensor.detach().requires_grad_() for tensor in self.inputs))
+        return "monai_convformer" in type(out.grad_fn).__name__
 
 
 @pytest.fixture(params=["deformable_attention", "depthwise_conv"])

@@ -123,10 +123,12 @@ def test_deterministic_mode_keeps_the_cpu_kernels(case, deterministic):
 
 
 @pytest.mark.parametrize("case", ["deformable_attention"], indirect=True)
-def test_deterministic_mode_avoids_atomics_and_grid_sample(case, triton, deterministic, monkeypatch):
+def test_deterministic_mode_avoids_atomics_and_grid_sample(case, triton, deterministic, monkeypatch, caplog):
+    with torch.no_grad():
+        case(*case.inputs)  # the first use, which compares with grid_sample
     monkeypatch.delattr(torch.nn.functional, "grid_sample")
-    monkeypatch.setattr(dispatch, "_works", dispatch.functools.cache(lambda *_: True))
     assert not case.runs_kernel()
+    assert not caplog.messages
 
 
 @pytest.mark.parametrize(("backend", "message"), [("cuda", "must be one of"), ("triton", "no kernel for .* on cpu")])

@@ -68,3 +68,12 @@ def test_strided_inputs_and_gradients(case):
 def test_meta_tensors(case):
     actual = case.results(lambda first, *rest: case(MetaTensor(first), *rest).as_tensor())
     assert_close(actual, case.results())
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_the_reference_compiles_to_one_graph(case, deterministic, request):
+    expected, case.backend = case.results(), "reference"
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(deterministic)
+    torch.compiler.reset()
+    assert_close(case.results(torch.compile(case, backend="eager", fullgraph=True)), expected, atol=2e-4, rtol=1e-4)

@@ -13,9 +13,10 @@ from numba.core import caching
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from monai_convformer.ops.numba_runtime import kernel, launch
+from monai_convformer.ops.numba_runtime import GRAIN, kernel, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+LARGE = np.empty(GRAIN)
 
 
 @pytest.fixture(autouse=True)
@@ -35,26 +36,26 @@ def filler(number):
     return fill
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
-def test_tasks_run_once_each_on_as_many_threads_as_torch_has(threads):
+@pytest.mark.parametrize(("threads", "array", "used"), [(1, LARGE, 1), (2, LARGE, 2), (3, LARGE, 3), (2, LARGE[1:], 1)])
+def test_tasks_run_once_each_on_as_many_threads_as_torch_has(threads, array, used):
     torch.set_num_threads(threads)
     seen = []
-    launch(lambda start, stop: seen.extend((task, threading.get_ident()) for task in range(start, stop)), 12)
+    launch(lambda start, stop, _: seen.extend((task, threading.get_ident()) for task in range(start, stop)), 12, array)
     assert sorted(task for task, _ in seen) == list(range(12))
-    assert len({thread for _, thread in seen}) == threads
+    assert len({thread for _, thread in seen}) == used
 
 
 def test_an_error_on_another_thread_reaches_the_caller():
-    def fail(start, stop):
+    def fail(start, stop, _):
         if start:
             raise MemoryError
 
     with pytest.raises(MemoryError):
-        launch(fail, 2)
+        launch(fail, 2, LARGE)
 
 
 def test_numba_starts_no_pool_of_its_own(case):
-    case.results()
+    case.resized([[9, 10, 11]]).results()
     assert torch.get_num_threads() == 2
     with pytest.raises(ValueError, match="not initialized"):
         numba.threading_layer()
@@ -88,6 +89,7 @@ def test_calls_from_several_threads(case):
 def test_loader_workers_after_the_parent_has_run_the_kernels(case, method):
     if method not in multiprocessing.get_all_start_methods():
         pytest.skip(f"no {method} on this platform")
+    case = case.resized([[9, 10, 11]])
     first, second, third = case.inputs
     # Only importable functions reach a spawned worker, so the op itself is the collate function.
     names = ("locations", "weights") if case.op == "deformable_attention" else ("weight", "bias")
@@ -99,8 +101,8 @@ def test_loader_workers_after_the_parent_has_run_the_kernels(case, method):
 
 @pytest.mark.skipif("fork" not in multiprocessing.get_all_start_methods(), reason="no fork on this platform")
 def test_a_forked_process_does_not_wait_for_its_parents_threads():
-    launch(lambda *_: None, 2)
-    child = multiprocessing.get_context("fork").Process(target=launch, args=(lambda *_: None, 2), daemon=True)
+    launch(lambda *_: None, 2, LARGE)
+    child = multiprocessing.get_context("fork").Process(target=launch, args=(lambda *_: None, 2, LARGE), daemon=True)
     child.start()
     child.join(20)
     child.kill()
