@@ -1,5 +1,29 @@
-"""The one exception that stands for a user's mistake."""
+"""Users' mistakes: one exception, and its wording."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
 
 
 class UserError(ValueError):
     """A problem with a file or an option. The message names it and the cure, and is shown without a traceback."""
+
+
+def user_error(error: BaseException | None) -> UserError | None:
+    """The user's mistake behind `error`, if there is one: MONAI wraps what components and transforms raise."""
+    while error is not None and not isinstance(error, UserError):
+        error = error.__cause__
+    return error
+
+
+def refuse(problems: Sequence[str], most: int | None = 8) -> None:
+    """Raise one error that lists the problems of a dataset, if there are any."""
+    lines = list(dict.fromkeys(problems))
+    if most is not None and len(lines) > most:
+        lines[most:] = [f"... and {len(lines) - most} more problems; `convformer check` lists them all."]
+    if lines:
+        raise UserError("\n".join(lines))
+
+
+def did_you_mean(word: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or nothing."""
+    return "".join(f" Did you mean {match}?" for match in get_close_matches(word, list(choices), n=1))

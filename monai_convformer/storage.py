@@ -1,10 +1,16 @@
-"""Writing files so that a crash or a full disk never leaves half of one."""
+"""Stored files: written whole or not at all, versioned, and known by their content."""
 
+import hashlib
+import json
 import os
+import re
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
+
+from .errors import UserError
 
 
 @contextmanager
@@ -19,3 +25,49 @@ def atomic_write(path: Path) -> Iterator[Path]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, content: Any) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(to_json(content), encoding="utf-8")
+
+
+def to_json(content: Any) -> str:
+    """Indented JSON with each list of numbers on one line."""
+    text = json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False)
+    return re.sub(r"\[\n[-+\de.,\s]+\]", lambda numbers: json.dumps(json.loads(numbers[0])), text) + "\n"
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path}: cannot be read as JSON: {error}") from error
+
+
+def check_format(version: Any, newest: int, source: Path | str) -> None:
+    if isinstance(version, int) and version > newest:
+        raise UserError(
+            f"{source}: has format version {version}, and this release reads up to {newest}. Upgrade monai-convformer."
+        )
+
+
+def digest(*parts: bytes | str) -> str:
+    """A short name for some content."""
+    hashed = hashlib.sha256()
+    for part in parts:
+        hashed.update(hashlib.sha256(part if isinstance(part, bytes) else os.fsencode(part)).digest())
+    return hashed.hexdigest()[:24]
+
+
+def files_digest(paths: Iterable[Path]) -> str:
+    """A digest of the content of files. A folder, which is a DICOM series, stands for the files in it."""
+    parts = []
+    for path in paths:
+        try:
+            for member in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
+                with member.open("rb") as file:
+                    parts.append(hashlib.file_digest(file, "sha256").digest())
+        except OSError as error:
+            raise UserError(f"{path}: cannot be read: {error.strerror}.") from error
+    return digest(*parts)

@@ -15,7 +15,13 @@ class HybridStem(nn.Module):
     """A strided convolution and stacked convolutions for local features, plus an Enhanced DeTrans for global ones."""
 
     def __init__(
-        self, index: int, kernel: Sequence[int], stride: Sequence[int], size: Architecture, variant: Variant, backend: str
+        self,
+        index: int,
+        kernel: Sequence[int],
+        stride: Sequence[int],
+        size: Architecture,
+        variant: Variant,
+        backend: str,
     ) -> None:
         super().__init__()
         inputs, width = size.widths[index : index + 2]

@@ -1,0 +1,101 @@
+"""The `convformer` command: the bundle's workflows under short names."""
+
+import argparse
+import logging
+import sys
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from .errors import UserError, did_you_mean
+
+COMMON = {"device": "cpu, cuda or cuda:N; by default a GPU if there is one"}
+MODEL = {"model": "a run's folder or a shipped model's name; by default isic2017"}
+DATASET = {
+    "dataset_dir": "a folder of images and masks, a datalist or a CSV",
+    "cache_dir": "where preprocessed cases are kept",
+}
+PLAN = {
+    "task": "mmwhs, isic2017, ultrasound or a task file; by default planned from the data",
+    "preset": "tiny, small or paper; by default what suits the hardware and the budget",
+    "seed": "of the split and of training; by default 0",
+    "fold": "0 to 4, for five-fold cross-validation",
+}
+TRAINING = {
+    "output_dir": "the bundle to write; by default a new folder under runs/",
+    "iterations": "the budget in steps",
+    "minutes": "the budget in minutes of training",
+    "variant": "a row of the paper's Table 4",
+    "resume": "go on with the run in --output_dir",
+    "finetune": "a run's folder or a shipped model to start from",
+    "checkpointing": "use less memory and more time",
+    "compile": "use torch.compile; by default for long runs on a GPU",
+    "num_workers": "processes that cut patches",
+}
+AMP = {"amp": "mixed precision on a GPU; by default True"}
+COMMANDS = {
+    "train": ("Train a model; without --dataset_dir, on a heart phantom.", DATASET | PLAN | TRAINING | AMP),
+    "predict": (
+        "Write a mask for each image.",
+        MODEL | {"input": "files, DICOM series or folders of them", "output_dir": "by default predictions/"} | AMP,
+    ),
+    "evaluate": ("Score a model on held-out cases.", MODEL | DATASET | {"output_dir": "by default evaluation/"} | AMP),
+    "check": ("Report every problem in a dataset, or else the plan for it.", DATASET | PLAN),
+}
+CONFIGS = {"train": "train.json", "predict": "inference.json", "evaluate": "evaluate.json"}
+SWITCHES = {"resume", "checkpointing", "compile", "amp"}
+PATHS = {"model", "input", "dataset_dir", "cache_dir", "output_dir", "task", "finetune"}
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    from monai.bundle import run
+
+    from .workflows.bundle_runner import explain
+    from .workflows.locations import OWN_BUNDLE
+
+    sys.excepthook = explain
+    typed, unknown = _parser().parse_known_args(arguments)
+    options = {name: value for name, value in vars(typed).items() if value is not None}
+    command = options.pop("command")
+    if unknown:
+        known = (f"--{name}" for name in COMMANDS[command][1] | COMMON)
+        raise UserError(f"{unknown[0]}: there is no such option.{did_you_mean(unknown[0], known)}")
+    logging.getLogger("monai.bundle.scripts").disabled = logging.getLogger("monai.bundle.workflows").disabled = True
+    warnings.filterwarnings("ignore", "parsing config_file")  # MONAI's caution about other people's configs
+    if command == "check":
+        _check(options)
+    else:
+        run(config_file=str(OWN_BUNDLE / "configs" / CONFIGS[command]), **options)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="convformer", description="Medical image segmentation with ConvFormer.")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, (description, options) in COMMANDS.items():
+        command = commands.add_parser(name, help=description, description=description, allow_abbrev=False)
+        for option, text in (options | COMMON).items():
+            settings: dict[str, Any] = {"nargs": "?", "const": True} if option in SWITCHES else {}
+            if option in PATHS:  # a Path, so that MONAI does not evaluate a name that starts with $ or @
+                settings = {"type": _path, "nargs": "+" if option == "input" else None}
+            required = (name, option) in {("predict", "input"), ("check", "dataset_dir")}
+            command.add_argument(f"--{option}", help=text, required=required, **settings)
+    return parser
+
+
+def _path(text: str) -> Path:
+    if not text:
+        raise argparse.ArgumentTypeError("needs a path")
+    return Path(text)
+
+
+def _check(typed: dict[str, Any]) -> None:
+    from .workflows import train_options
+    from .workflows.study import study, typed_choices
+
+    logging.basicConfig(format="%(message)s", stream=sys.stdout)
+    logging.getLogger(__package__).setLevel(logging.INFO)
+    options = train_options(**typed)
+    print(
+        f"No problems found. The plan:\n{study(options, options.seed or 0, typed_choices(options), every_problem=True)}"
+    )

@@ -1,0 +1,130 @@
+"""Between a scan's own voxels and the grid that the network works on."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+import torch
+from nibabel.orientations import io_orientation
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..errors import UserError
+from .files import Scan
+
+MOST_WORKING_VOXELS = 2**30
+THICK = 2.0  # an axis whose spacing is this many times the others' is the one that slices were taken along
+
+
+@dataclass(frozen=True)
+class Axes:
+    """A reordering of an array's last axes: flip `flips`, then permute by `order`."""
+
+    flips: tuple[int, ...]
+    order: tuple[int, ...]
+
+    @classmethod
+    def of(cls, scan: Scan, slice_axis: int | None = None) -> "Axes":
+        """Volumes go to the nearest of right, anterior, superior; with `slice_axis`, slices then come first."""
+        if len(scan.shape) == 2:
+            return cls((), (0, 1))
+        towards, signs = io_orientation(scan.affine).T
+        order = np.argsort(towards).tolist()
+        if slice_axis is not None:
+            thickest = thick_axis([scan.spacing[axis] for axis in order])
+            order.insert(0, order.pop(slice_axis if thickest is None else thickest))
+        return cls(tuple(np.flatnonzero(signs < 0).tolist()), tuple(order))
+
+    def arrange(self, per_axis: Sequence[float]) -> list:
+        return [per_axis[axis] for axis in self.order]
+
+    def apply(self, array: np.ndarray) -> np.ndarray:
+        """(channels, *spatial), as a view."""
+        return np.flip(array, [axis + 1 for axis in self.flips]).transpose(0, *(axis + 1 for axis in self.order))
+
+    def undo(self, array: np.ndarray) -> np.ndarray:
+        return np.flip(array.transpose(0, *(np.argsort(self.order) + 1)), [axis + 1 for axis in self.flips])
+
+
+def thick_axis(spacing: Sequence[float]) -> int | None:
+    *_, second, largest = np.argsort(spacing)
+    return int(largest) if spacing[largest] >= THICK * spacing[second] else None
+
+
+@dataclass(frozen=True)
+class Grid:
+    """How one scan maps to the working grid. Both cover the same box, so that only axes and shapes differ."""
+
+    axes: Axes
+    scan_shape: tuple[int, ...]  # in working order
+    shape: tuple[int, ...]
+
+    @classmethod
+    def of(
+        cls, scan: Scan, spacing: Sequence[float] | None, size: Sequence[int] | None, slice_axis: int | None
+    ) -> "Grid":
+        axes = Axes.of(scan, slice_axis)
+        sides, own = axes.arrange(scan.shape), axes.arrange(scan.spacing)
+        if spacing is not None:
+            wanted = [*own[: len(own) - len(spacing)], *spacing]  # slices keep their distance
+            size = [max(1, round(side * old / new)) for side, old, new in zip(sides, own, wanted, strict=True)]
+        shape = tuple(size or sides)
+        if prod(shape) > MOST_WORKING_VOXELS:
+            raise UserError(
+                f"{scan.source}: would have {prod(shape):,} voxels at the task's spacing, over the limit of "
+                f"{MOST_WORKING_VOXELS:,}. Check the spacing and the units in its header."
+            )
+        return cls(axes, tuple(sides), shape)
+
+    def image_to_working(self, array: np.ndarray) -> Tensor:
+        return torch.stack([resize(_floats(channel), self.shape) for channel in self.axes.apply(array)])
+
+    def classes_to_working(self, classes: np.ndarray) -> Tensor:
+        """Each class is resized as an image, since picking the nearest voxel would shift and roughen it."""
+        arranged = torch.from_numpy(self.axes.apply(classes).copy())
+        if self.shape == self.scan_shape:
+            return arranged
+        return _argmax(resize((arranged[0] == index).float(), self.shape) for index in range(int(arranged.max()) + 1))
+
+    def logits_to_scan(self, logits: Tensor) -> np.ndarray:
+        """The class map (1, *shape) on the scan's own voxels, with one class in memory at a time."""
+        if logits.shape[1:] != self.shape:
+            raise ValueError(f"Logits of {tuple(logits.shape[1:])} are off the working grid, {self.shape}.")
+        classes = _argmax(resize(channel.float(), self.scan_shape) for channel in logits)
+        return self.axes.undo(classes.cpu().numpy())
+
+
+def resize(values: Tensor, shape: Sequence[int]) -> Tensor:
+    """Linear resizing of a 2D or 3D tensor that averages where it shrinks."""
+    if values.dim() == 2:
+        return _resize_planes(values[None], shape)[0]
+    if shape[0] > len(values):  # the pass across planes is the slower, so it gets the smaller array
+        return _resize_planes(_resize_across(values, shape[0]), shape[1:])
+    return _resize_across(_resize_planes(values, shape[1:]), shape[0])
+
+
+def _resize_across(planes: Tensor, count: int) -> Tensor:
+    resized = _resize_planes(planes.flatten(1)[None], (count, planes[0].numel()))
+    return resized.view(count, *planes.shape[1:])
+
+
+def _resize_planes(planes: Tensor, shape: Sequence[int]) -> Tensor:
+    if planes.shape[1:] == tuple(shape):
+        return planes.contiguous()
+    shrinks = any(new < old for new, old in zip(shape, planes.shape[1:], strict=True))
+    return F.interpolate(planes[:, None], tuple(shape), mode="bilinear", antialias=shrinks)[:, 0]
+
+
+def _floats(array: np.ndarray) -> Tensor:
+    return torch.from_numpy(array.astype(np.float32, order="C"))
+
+
+def _argmax(scores: Iterable[Tensor]) -> Tensor:
+    remaining = iter(scores)
+    best = next(remaining).clone()
+    classes = torch.zeros_like(best, dtype=torch.uint8)
+    for index, score in enumerate(remaining, start=1):
+        classes.masked_fill_(score > best, index)
+        torch.maximum(best, score, out=best)
+    return classes[None]

@@ -1,0 +1,37 @@
+"""Working through a dataset's cases on several threads."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+import torch
+from tqdm import tqdm
+
+from ..errors import UserError, user_error
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+MOST_THREADS = 8  # each holds a whole scan
+
+
+def map_cases(
+    work: Callable[[Item], Result], items: Sequence[Item], description: str
+) -> tuple[list[Result], list[str]]:
+    """The results of the items that could be done, in order, and the problem with each of the others."""
+
+    def attempt(item: Item) -> Result | UserError:
+        try:
+            return work(item)
+        except Exception as error:
+            if mistake := user_error(error):
+                return UserError(str(mistake))  # without the traceback, which holds the scan
+            raise
+
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS))
+    try:
+        outcomes = list(tqdm(pool.map(attempt, items), description, len(items), unit="case", delay=2, mininterval=1))
+    finally:
+        pool.shutdown(cancel_futures=True)
+    problems = [str(outcome) for outcome in outcomes if isinstance(outcome, UserError)]
+    return [outcome for outcome in outcomes if not isinstance(outcome, UserError)], problems

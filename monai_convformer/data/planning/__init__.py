@@ -1,0 +1,6 @@
+"""Completing a task from the data, the hardware and the budget."""
+
+from .plan import describe, plan
+from .recipes import choose_preset
+
+__all__ = ["choose_preset", "describe", "plan"]

@@ -1,0 +1,90 @@
+"""Resolution, patch, strides and kernels from the sizes of the images and of their structures."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..grid import THICK, thick_axis
+from ..survey import Facts
+
+FEW_SLICES = 32  # with fewer thick slices than this, a 3D patch adds little to a 2D one
+LEAST_THICKNESS = 3.0  # voxels across the thinnest structure, below which the grid is not coarsened
+PATCHES_PER_VOLUME = 4  # a grid is coarsened until a patch sees this part of a typical scan
+LEAST_SIDE = 2  # of a feature map
+
+
+def slice_axis(facts: Sequence[Facts]) -> int | None:
+    """The axis to segment slice by slice along, for stacks of a few thick slices."""
+    thick = [axis for case in facts if (axis := thick_axis(case.spacing)) is not None and case.shape[axis] < FEW_SLICES]
+    return int(np.bincount(thick).argmax()) if len(thick) > len(facts) / 2 else None
+
+
+def working_axes(case: Facts, slices: int | None) -> list[int]:
+    """The axes that the network sees."""
+    thick = thick_axis(case.spacing)
+    across = None if slices is None else slices if thick is None else thick
+    return [axis for axis in range(len(case.shape)) if axis != across]
+
+
+def typical_extent(facts: Sequence[Facts], slices: int | None) -> np.ndarray:
+    """In millimetres."""
+    return np.median([np.multiply(case.shape, case.spacing)[working_axes(case, slices)] for case in facts], axis=0)
+
+
+def spacing(facts: Sequence[Facts], slices: int | None, patch_voxels: int) -> list[float]:
+    """The median spacing, coarsened from the finest axis up for as long as scans are large and structures allow."""
+    own = np.median([np.take(case.spacing, working_axes(case, slices)) for case in facts], axis=0)
+    coarsest = np.maximum(own, _thinnest(facts, slices, [case.spacing for case in facts]) / LEAST_THICKNESS)
+    extent, floor, chosen = typical_extent(facts, slices), own.min(), own
+    while np.prod(extent / chosen) > PATCHES_PER_VOLUME * patch_voxels and floor < coarsest.max():
+        floor *= 1.02
+        chosen = np.clip(floor, own, coarsest)
+    return [float(f"{value:.3g}") for value in chosen]
+
+
+def picture_size(facts: Sequence[Facts], patch_voxels: int) -> list[int]:
+    """The typical shape, shrunk to one patch unless that would wipe out thin structures."""
+    shape = np.median([case.shape for case in facts], axis=0)
+    thinnest = _thinnest(facts, None, [shape / case.shape for case in facts]).min()
+    scale = min(1, max(np.sqrt(patch_voxels / shape.prod()), LEAST_THICKNESS / thinnest))
+    return [_round_side(side) for side in shape * scale]
+
+
+def patch(shape: Sequence[float], voxel: Sequence[float], patch_voxels: int) -> list[int]:
+    """The typical image, cut down along its longest sides until it fits."""
+    sides = [_round_side(side) for side in shape]
+    while np.prod(sides) > 1.15 * patch_voxels:  # rounding alone must not cut a picture that was sized to fit
+        longest = int(np.argmax(np.multiply(sides, voxel) * (np.array(sides) > 8)))
+        sides[longest] -= _step(sides[longest] - 1)
+    return sides
+
+
+def stages(sides: Sequence[int], voxel: Sequence[float], stem_voxels: int) -> tuple[list[list[int]], list[list[int]]]:
+    """Strides and kernels. A thick axis is neither halved nor convolved until the others have caught up."""
+    size, step = np.array(sides), np.array(voxel, dtype=float)
+    strides, kernels = [], []
+    for stage in range(4):
+        halve = (step < THICK * step.min()) & (size >= 2 * LEAST_SIDE) & (stage > 0 or size.prod() > stem_voxels)
+        stride = np.where(halve, 2, 1)
+        size, step = -(-size // stride), step * stride
+        strides.append(stride.tolist())
+        kernels.append(np.where((step < THICK * step.min()) | halve | (stage == 3), 3, 1).tolist())
+    return strides, kernels
+
+
+def _thinnest(facts: Sequence[Facts], slices: int | None, voxels: Sequence[Sequence[float]]) -> np.ndarray:
+    """Along each axis, the typical thickness of the thinnest class, given the size of each case's voxels."""
+    by_class = defaultdict(list)
+    for case, voxel in zip(facts, voxels, strict=True):
+        for value, part in case.structures.items():
+            by_class[part.name or value].append(np.multiply(part.thickness, voxel)[working_axes(case, slices)])
+    return np.min([np.median(cases, axis=0) for cases in by_class.values()], axis=0)
+
+
+def _step(side: float) -> int:
+    return 16 if side >= 64 else 8 if side >= 16 else 2
+
+
+def _round_side(side: float) -> int:
+    return max(2 * LEAST_SIDE, round(side / _step(side)) * _step(side))

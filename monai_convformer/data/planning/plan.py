@@ -1,0 +1,101 @@
+"""Filling in every key that a task file leaves open."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from ...errors import UserError
+from ...networks import PRESETS
+from ...validation import checked
+from ..layouts import Listing
+from ..survey import Facts
+from ..task import Task
+from . import content, geometry
+from .content import most
+from .recipes import RECIPES, Recipe
+
+
+def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], source: str) -> Task:
+    """Complete `choices`, which come from `source` and hold the preset, from the facts of the training cases."""
+    task = dict(choices)
+    recipe = RECIPES[task["preset"]]
+    image_dims = task.setdefault("image_dims", most([len(case.shape) for case in facts]))
+    facts = [case for case in facts if len(case.shape) == image_dims]
+    if not facts:
+        raise UserError(f"{listing.root}: holds no {image_dims}D images, which {source} asks for.")
+    if not any(case.structures for case in facts):
+        raise UserError(f"{listing.root}: every training mask is empty, so there is nothing to learn.")
+
+    task.setdefault("channels", most([case.channels for case in facts]))
+    task.setdefault("oriented", image_dims == 3 and all(case.oriented for case in facts))
+    task.setdefault("intensity", content.intensity_rule(facts, listing.modalities))
+    task.setdefault("window", content.ct_window(facts) if task["intensity"] == "ct" else None)
+    if "labels" not in task:
+        task["labels"] = content.label_values(facts, listing.label_names)
+    whole_image = _plan_geometry(task, facts, recipe, source)
+
+    dims = len(task["patch"])
+    seen = [axis for axis in range(image_dims) if axis != task["slice_axis"]]
+    mirrors = [seen.index(axis) for axis in content.mirror_axes(facts, list(task["labels"])) if axis in seen]
+    defaults = {
+        "label_aliases": {},
+        "variant": "full",
+        "architecture": PRESETS[task["preset"]],
+        "batch_size": recipe.batch_size[dims],
+        "foreground_share": 0.0 if whole_image else 0.5,
+        "mirror_axes": mirrors,
+        "rotation": 180 if dims == 2 and len(task.get("mirror_axes", mirrors)) == 2 else 20,
+        "zoom": 0.25 if dims == 2 else 0.15,
+        "batch_dice": not whole_image,
+        "iterations": recipe.iterations[dims],
+        "keep": "best",
+    }
+    return checked(Task, defaults | recipe.training | task, f"{source}: ")
+
+
+def _plan_geometry(task: dict[str, Any], facts: Sequence[Facts], recipe: Recipe, source: str) -> bool:
+    """Set the grid, the patch and the stages, and say whether a patch shows most of an image."""
+    if task["image_dims"] == 2:
+        slices = task.setdefault("slice_axis", None)
+        task.setdefault("spacing", None)
+        voxel = [1.0, 1.0]
+        shape = task["size"] = task.get("size") or geometry.picture_size(facts, recipe.patch_voxels[2])
+    else:
+        asked, planned = len(task.get("patch") or task.get("spacing") or ()), geometry.slice_axis(facts)
+        slices = task.setdefault("slice_axis", {3: None, 2: 2 if planned is None else planned}.get(asked, planned))
+        task.setdefault("size", None)
+        limit = recipe.patch_voxels[3 if slices is None else 2]
+        voxel = task["spacing"] = task.get("spacing") or geometry.spacing(facts, slices, limit)
+        extent = geometry.typical_extent(facts, slices)
+        if len(voxel) != len(extent):
+            raise UserError(f"{source}: spacing must have {len(extent)} values.")
+        shape = extent / voxel
+    patch = task.setdefault("patch", geometry.patch(shape, voxel, recipe.patch_voxels[len(shape)]))
+    if len(patch) != len(shape):
+        raise UserError(f"{source}: patch must have {len(shape)} sides.")
+    strides, kernels = geometry.stages(patch, voxel, recipe.stem_voxels[len(shape)])
+    task.setdefault("strides", strides)
+    task.setdefault("kernels", kernels)
+    return slices is None and bool(np.minimum(patch, shape).prod() > 0.6 * np.prod(shape))
+
+
+def describe(task: Task) -> str:
+    """The plan in a few lines."""
+
+    def by(values: Sequence[float]) -> str:
+        return " x ".join(f"{value:g}" for value in values)
+
+    grid = f"at {by(task.spacing)} mm" if task.spacing else f"resized to {by(task.size or ())}"
+    slices = "" if task.slice_axis is None else ", slice by slice"
+    window = " from {:g} to {:g} HU".format(*task.window) if task.window else ""
+    return "\n".join(
+        [
+            f"  images   {task.image_dims}D {task.intensity}{window}, {task.channels} channel(s), {grid}{slices}",
+            f"  labels   {', '.join(f'{name} = {value}' for name, value in task.labels.items())}",
+            f"  network  {task.spatial_dims}D {task.preset} ({task.variant}), patch {by(task.patch)}, "
+            f"strides {' '.join(''.join(map(str, stage)) for stage in task.strides)}",
+            f"  training batch {task.batch_size}, {task.optimizer} at {task.learning_rate:g}, "
+            f"mirror axes {list(task.mirror_axes)}, rotation {task.rotation:g} degrees",
+        ]
+    )

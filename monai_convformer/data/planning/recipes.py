@@ -1,0 +1,53 @@
+"""How each preset trains, and which preset suits a machine."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """The limits are keyed by the network's number of spatial dimensions."""
+
+    patch_voxels: dict[int, int]  # the largest patch
+    stem_voxels: dict[int, int]  # above this the conv stem halves the patch
+    batch_size: dict[int, int]
+    iterations: dict[int, int]
+    training: dict[str, Any]
+
+
+_FAST = {
+    "optimizer": "muon",
+    "learning_rate": 4e-3,
+    "weight_decay": 0.05,
+    "warmup": 0.03,
+    "decay_power": 1.0,
+    "average": 0.99,
+    "intensity_jitter": 0.25,
+}
+_PAPER = {
+    "optimizer": "adamw",
+    "learning_rate": 2e-4,
+    "weight_decay": 0.005,
+    "warmup": 0.0,
+    "decay_power": 0.9,
+    "average": 0.0,
+    "intensity_jitter": 0.25,
+}
+
+RECIPES = {
+    "tiny": Recipe({2: 128**2, 3: 64**3}, {2: 96**2, 3: 40**3}, {2: 8, 3: 2}, {2: 5_000, 3: 5_000}, _FAST),
+    "small": Recipe({2: 256**2, 3: 96**3}, {2: 160**2, 3: 64**3}, {2: 16, 3: 2}, {2: 20_000, 3: 30_000}, _FAST),
+    "paper": Recipe({2: 384**2, 3: 128**3}, {2: 192**2, 3: 64**3}, {2: 8, 3: 2}, {2: 100_000, 3: 240_000}, _PAPER),
+}
+
+
+def choose_preset(device: torch.device, iterations: int | None, minutes: float | None) -> str:
+    """The largest preset that fits the device and can converge within the budget."""
+    if device.type != "cuda":
+        return "tiny"
+    gibibytes = torch.cuda.get_device_properties(device).total_memory / 2**30
+    if gibibytes >= 14.5 and ((iterations or 0) >= 100_000 or (minutes or 0) >= 12 * 60):
+        return "paper"
+    return "small" if gibibytes >= 5.5 and (iterations or 2_000) >= 2_000 and (minutes or 3) >= 3 else "tiny"

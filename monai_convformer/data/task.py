@@ -1,0 +1,127 @@
+"""The task: what the images and labels are and how to train on them. Training and inference both read it."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model, model_validator
+
+from ..errors import UserError
+from ..networks import PRESETS, VARIANTS, Architecture
+from ..storage import check_format, read_json
+from ..validation import Checked, checked
+
+FORMAT_VERSION = 1
+MOST_CLASSES = 256  # class maps are uint8
+
+PresetName = Literal[*PRESETS]  # type: ignore[valid-type]
+VariantName = Literal[*VARIANTS]  # type: ignore[valid-type]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Strides = tuple[Literal[1, 2], ...]
+Kernel = tuple[Literal[1, 3], ...]
+
+
+class Task(Checked):
+    """docs/configuration.md describes each key."""
+
+    format_version: Literal[1] = 1
+    name: str
+
+    image_dims: Literal[2, 3]
+    channels: PositiveInt
+    oriented: bool
+    intensity: Literal["ct", "mri", "photo"]
+    window: tuple[float, float] | None
+    slice_axis: Literal[0, 1, 2] | None
+    spacing: tuple[PositiveFloat, ...] | None
+    size: tuple[PositiveInt, PositiveInt] | None
+
+    labels: Annotated[dict[str, NonNegativeInt], Field(min_length=2, max_length=MOST_CLASSES)]
+    label_aliases: dict[int, int]
+
+    preset: PresetName
+    variant: VariantName
+    architecture: Architecture
+    patch: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)]
+    strides: tuple[Strides, Strides, Strides, Strides]
+    kernels: tuple[Kernel, Kernel, Kernel, Kernel]
+
+    batch_size: PositiveInt
+    foreground_share: Annotated[float, Field(ge=0, le=1)]
+    mirror_axes: tuple[NonNegativeInt, ...]
+    rotation: Annotated[float, Field(ge=0, le=180)]
+    zoom: Share
+    intensity_jitter: Share
+    batch_dice: bool
+    optimizer: Literal["adamw", "muon"]
+    learning_rate: PositiveFloat
+    weight_decay: NonNegativeFloat
+    warmup: Share
+    decay_power: NonNegativeFloat
+    average: Share
+    iterations: PositiveInt
+    validation_fraction: Share
+    keep: Literal["best", "last"]
+
+    @property
+    def spatial_dims(self) -> int:
+        """Of the network: 2 for pictures, and for volumes that are segmented slice by slice."""
+        return len(self.patch)
+
+    @property
+    def class_names(self) -> list[str]:
+        return list(self.labels)
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.labels)
+
+    @property
+    def network_shape(self) -> dict[str, Any]:
+        return asdict(self.architecture)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        dims, volumes = self.spatial_dims, self.image_dims == 3
+        rules = {
+            "patch must have 2 sides for pictures and with a slice_axis, and otherwise 3": dims
+            == self.image_dims - (self.slice_axis is not None),
+            f"strides and kernels must each have {dims} values per stage, like patch": all(
+                len(stage) == dims for stage in (*self.strides, *self.kernels)
+            ),
+            f"spacing must have {dims} values, like patch": not volumes or len(self.spacing or ()) == dims,
+            "pictures take a size and volumes a spacing": (self.size is None, self.spacing is None)
+            == (volumes, not volumes),
+            f"mirror_axes must be below {dims}": all(axis < dims for axis in self.mirror_axes),
+            "intensity ct needs a window of [low, high]": self.intensity != "ct"
+            or (self.window is not None and self.window[0] < self.window[1]),
+            "labels must start with the background, whose value is 0": next(iter(self.labels.values())) == 0,
+            "labels must each have their own value": len(set(self.labels.values())) == len(self.labels),
+            "label_aliases must point to values in labels": {*self.label_aliases.values()} <= {*self.labels.values()},
+        }
+        if broken := [rule for rule, holds in rules.items() if not holds]:
+            raise ValueError("; ".join(broken) + ".")
+        return self
+
+
+_PartialTask: type[Checked] = create_model(
+    "PartialTask",
+    __base__=Checked,
+    **{key: (field.rebuild_annotation(), None) for key, field in Task.model_fields.items()},  # type: ignore[call-overload]
+)
+
+
+def read_choices(path: Path) -> dict[str, Any]:
+    """The keys that a task file sets, checked one by one. The planner chooses the others."""
+    content = read_json(path)
+    if not isinstance(content, dict):
+        raise UserError(f"{path}: a task file must hold one JSON object.")
+    check_format(content.get("format_version"), FORMAT_VERSION, path)
+    if isinstance(labels := content.get("labels"), dict) and 0 not in labels.values():
+        content["labels"] = {"background": 0} | labels
+    return checked(_PartialTask, content, f"{path}: ").model_dump(exclude_unset=True)
+
+
+def read_task(path: Path) -> Task:
+    """A complete task, such as a run saves."""
+    return checked(Task, read_choices(path), f"{path}: ")

@@ -1,0 +1,79 @@
+"""Augmentation of a whole batch on the training device. The randomness is torch's, which the trainer seeds."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from monai.transforms import Transform
+from torch import Tensor
+from torch.nn import functional as F
+
+THICK = 2.0  # no rotation through slices this many times thicker than they are fine
+
+
+def _uniform(*shape: int) -> Tensor:
+    return torch.rand(shape) * 2 - 1
+
+
+def _sometimes(count: int, probability: float) -> Tensor:
+    return (torch.rand(count) < probability).float()
+
+
+class RandBatchAffined(Transform):
+    """Cut `patch` from the middle of `image` and `label`, each sample mirrored, rotated and zoomed in its own way."""
+
+    def __init__(
+        self,
+        patch: Sequence[int],
+        spacing: Sequence[float] | None,
+        mirror_axes: Sequence[int],
+        rotation: float,
+        zoom: float,
+        prob: float = 0.7,
+    ) -> None:
+        self.patch, self.mirror_axes, self.prob = tuple(patch), list(mirror_axes), prob
+        self.rotation, self.zoom = math.radians(rotation), zoom
+        self.spacing = torch.tensor(spacing or [1.0] * len(patch))
+        fine = self.spacing < THICK * self.spacing.min()
+        self.planes = (fine[:, None] & fine).triu(1)
+
+    def matrices(self, count: int) -> Tensor:
+        """(count, dims, dims): from an offset in the patch to one in the input, in voxels and tensor axis order."""
+        dims = len(self.patch)
+        angles = _uniform(count, dims, dims) * self.planes * self.rotation * _sometimes(count, self.prob)[:, None, None]
+        scale = (1 + self.zoom) ** (_uniform(count) * _sometimes(count, self.prob))
+        signs = torch.ones(count, dims)
+        signs[:, self.mirror_axes] = torch.randint(2, (count, len(self.mirror_axes))) * 2.0 - 1
+        in_millimetres = torch.matrix_exp(angles - angles.mT) * (scale[:, None] * signs)[:, None]
+        return in_millimetres * self.spacing / self.spacing[:, None]
+
+    def __call__(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        image, label = batch["image"].float(), batch["label"]
+        matrices = self.matrices(len(image)) / (torch.tensor(image.shape[2:])[:, None] / 2)
+        matrices = matrices.flip(1).to(image.device, non_blocking=True)  # grid_sample reads the last axis first
+        grid = image.new_zeros(())
+        for axis, side in enumerate(self.patch):
+            offsets = torch.arange(side, device=image.device) - (side - 1) / 2
+            along_axis = [side if other == axis else 1 for other in range(len(self.patch))]
+            grid = grid + (offsets[:, None] * matrices[:, None, :, axis]).view(len(image), *along_axis, -1)
+        return {
+            **batch,
+            "image": F.grid_sample(image, grid, "bilinear", align_corners=False),
+            "label": F.grid_sample(label.float(), grid, "nearest", align_corners=False).to(label.dtype),
+        }
+
+
+class RandBatchIntensityd(Transform):
+    """Vary the contrast, brightness, tone curve and noise of a normalised `image`, and the balance of its channels."""
+
+    def __init__(self, strength: float, prob: float = 0.7) -> None:
+        self.strength, self.prob = strength, prob
+
+    def __call__(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        image = batch["image"]
+        count, channels = image.shape[:2]
+        amounts = (_uniform(4, count, 1) + 0.3 * _uniform(4, count, channels)) * self.strength
+        amounts = (amounts * _sometimes(count, self.prob)[:, None]).to(image.device, non_blocking=True)
+        gain, offset, bend, noise = amounts.view(4, count, channels, *[1] * (image.dim() - 2))
+        image = image * (1 + gain) + offset + bend * image.abs()
+        return {**batch, "image": image + torch.randn_like(image) * noise.relu() * 0.5}

@@ -1,0 +1,41 @@
+"""A training step's use of main memory."""
+
+import ctypes
+import platform
+from collections.abc import Sequence
+from copy import deepcopy
+from math import prod
+
+import torch
+from torch import Tensor, nn
+
+PROBE_SIDE = 32
+
+
+def saved_bytes(network: nn.Module, image: Tensor) -> int:
+    """The activations that a forward pass keeps for the backward pass."""
+    sizes = {}
+
+    def count(tensor: Tensor) -> Tensor:
+        sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        network(image)
+    weights = {parameter.untyped_storage().data_ptr() for parameter in network.parameters()}
+    return sum(size for address, size in sizes.items() if address not in weights)
+
+
+def step_bytes(network: nn.Module, batch_shape: Sequence[int]) -> int:
+    """A lower bound in float32: activations, scaled up from a small patch, and the optimiser's share."""
+    probe = [2, batch_shape[1], *(min(side, PROBE_SIDE) for side in batch_shape[2:])]
+    activations = saved_bytes(deepcopy(network).train(), torch.zeros(probe)) * prod(batch_shape) // prod(probe)
+    return activations + 3 * sum(parameter.nbytes for parameter in network.parameters())
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors. By default it returns them to the system, and every step faults them in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_max = -1, -4  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_max, 0)

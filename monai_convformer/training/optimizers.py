@@ -1,0 +1,72 @@
+"""AdamW, as in the paper, and Muon, which gets further in a short run."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+LEAST_MATRIX_SIDE = 16  # thinner weights are first layers, heads and depth-wise kernels, which do better on AdamW
+
+
+def make_optimizer(network: nn.Module, name: str, learning_rate: float, weight_decay: float) -> torch.optim.Optimizer:
+    parameters = list(network.parameters())
+
+    if name == "adamw":
+        return torch.optim.AdamW(parameters, learning_rate, weight_decay=weight_decay, fused=True)
+    groups = [
+        {"params": [p for p in parameters if _is_matrix(p)], "weight_decay": weight_decay, "orthogonal": True},
+        {"params": [p for p in parameters if not _is_matrix(p)], "weight_decay": 0.0, "orthogonal": False},
+    ]
+    return Muon(groups, learning_rate, betas=(0.9, 0.99), fused=True)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    return weight.dim() > 1 and min(weight.shape[:2]) >= LEAST_MATRIX_SIDE
+
+
+class Muon(torch.optim.AdamW):
+    """Orthogonalised momentum for the groups marked `orthogonal`, and AdamW for the others.
+
+    torch's own Muon takes no convolution kernels, and computes in bfloat16, which most CPUs only emulate.
+    """
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        for group in self.param_groups:
+            if group["orthogonal"]:
+                by_shape = defaultdict(list)
+                for weight in group["params"]:
+                    if weight.grad is not None:
+                        by_shape[weight.shape].append(weight)
+                for weights in by_shape.values():
+                    self._update(weights, group["lr"], group["betas"][0], group["weight_decay"])
+        super().step()
+
+    def _update(self, weights: list[Any], rate: float, momentum: float, weight_decay: float) -> None:
+        for weight in weights:
+            if not self.state[weight]:  # AdamW expects a step count in every state that it loads
+                self.state[weight] = {"step": torch.zeros(()), "momentum": torch.zeros_like(weight)}
+        gradients, averages = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
+        torch._foreach_lerp_(averages, gradients, 1 - momentum)
+        torch._foreach_lerp_(gradients, averages, momentum)  # Nesterov's look ahead
+        matrices = torch.stack(gradients).flatten(2)
+        updates = orthogonalise(matrices).reshape(-1, *weights[0].shape)
+        torch._foreach_mul_(weights, 1 - rate * weight_decay)
+        # The factor gives the update the typical size of AdamW's, so that one learning rate serves both.
+        torch._foreach_add_(weights, updates.unbind(), alpha=-rate * 0.2 * max(matrices.shape[1:]) ** 0.5)
+        for weight in weights:
+            weight.grad = None  # so that AdamW passes over it
+
+
+def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
+    """Push every singular value of each matrix towards 1, by the quintic Newton-Schulz iteration of Muon."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalise(matrices.mT, steps).mT
+    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+        x = x.bfloat16()
+    for _ in range(steps):
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+    return x.to(matrices.dtype)

@@ -1,0 +1,103 @@
+"""The engine that validates, evaluates and predicts, one case at a time."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Engine, Events
+from monai.data import Dataset
+from monai.engines import SupervisedEvaluator
+from monai.networks import eval_mode
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+
+from ..distributed import from_all_ranks, rank, world_size
+from ..errors import user_error
+from ..metrics import dice_per_class
+from ..training.precision import autocast, half_type
+from .options import refuse_lone_rank
+
+
+@contextmanager
+def noting_error(case: dict[str, Any]) -> Iterator[None]:
+    """A bad file must not stop the others: its problem is kept in the case, as `error`."""
+    try:
+        yield
+    except Exception as error:
+        if user_error(error) is None:
+            raise
+        case["error"] = str(user_error(error))
+
+
+class Cases(Dataset):
+    """A dataset whose unreadable cases come back with an `error`."""
+
+    def _transform(self, index: int) -> Any:
+        case = dict(self.data[index])
+        with noting_error(case):
+            return super()._transform(index)
+        return case
+
+
+def case_loader(dataset: Sequence, num_workers: int = 0, **kwargs: Any) -> DataLoader:
+    """This rank's cases, one by one. No case is repeated to even the ranks out."""
+    refuse_lone_rank()
+    share = range(rank(), len(dataset), world_size())
+    return DataLoader(dataset, None, sampler=share, num_workers=num_workers, collate_fn=dict, **kwargs)  # type: ignore[arg-type]
+
+
+def predict(image: Tensor, network: nn.Module, inferer: Callable, amp: bool) -> Tensor:
+    """The logits of one preprocessed image."""
+    device = next(network.parameters()).device
+    with eval_mode(network), autocast(half_type(device) if amp else None):
+        return inferer(image[None].to(device), network)[0]
+
+
+class CaseEvaluator(SupervisedEvaluator):
+    """Its output is the case's dictionary, with `pred` or `error` added."""
+
+    def __init__(self, postprocessing: Callable = dict, **kwargs: Any) -> None:
+        super().__init__(decollate=False, **kwargs)
+        self.postprocessing = postprocessing
+
+    def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        if self.state.epoch_length:
+            return super().run(global_epoch)
+        self.state.epoch = global_epoch
+        for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
+            self.fire_event(event)  # a rank without cases still takes part in gathering the results
+
+    def _iteration(self, engine: Engine, batchdata: dict[str, Any]) -> dict:
+        if "error" in batchdata:
+            return batchdata
+        return self.postprocessing(
+            {**batchdata, "pred": predict(batchdata["image"], self.network, self.inferer, self.amp)}
+        )
+
+    def _register_metrics(self, k_metric: dict, add_metrics: dict | None = None) -> None:
+        """Without MONAI's comparison of the key metric, which needs a score even where there are no cases."""
+        self.state.key_metric_name = next(iter(k_metric))
+        for name, metric in (k_metric | (add_metrics or {})).items():
+            metric.attach(self, name)
+
+
+class MeanCaseDice:
+    """Dice per case and foreground class on the working grid, averaged over all ranks' cases, then over classes."""
+
+    def attach(self, engine: Engine, name: str) -> None:
+        self.rows: list[np.ndarray] = []
+        engine.add_event_handler(Events.EPOCH_STARTED, lambda _: self.rows.clear())
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._score(engine.state.output))
+        engine.add_event_handler(Events.EPOCH_COMPLETED, self._average, name)
+
+    def _score(self, case: Mapping[str, Tensor]) -> None:
+        classes = case["pred"].max(dim=0).indices.to(torch.uint8).cpu()
+        self.rows.append(dice_per_class(classes, case["label"][0], len(case["pred"]) - 1))
+
+    def _average(self, engine: Engine, name: str) -> None:
+        scores = np.ma.masked_invalid(from_all_ranks(self.rows))
+        engine.state.metrics.pop(name, None)
+        if scores.count():
+            engine.state.metrics[name] = float(scores.mean(axis=0).mean())

@@ -1,0 +1,23 @@
+"""Where things lie in a bundle, and where this package's own bundle is."""
+
+from pathlib import Path
+
+TASK = Path("configs/task.json")
+RECORD = Path("configs/run.json")
+WEIGHTS = Path("models/model.pt")
+CARD = Path("docs/README.md")
+CHECKPOINT = Path("checkpoint/state.pt")  # outside models/, where MONAI Label would offer it as a model
+LOCK = Path("checkpoint/lock")
+LOGS = Path("logs")
+
+_PACKAGE = Path(__file__).parents[1]
+OWN_BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parent  # installed, or a checkout
+
+
+def shipped_models() -> dict[str, Path]:
+    others = sorted((OWN_BUNDLE / "models").glob(f"*/{WEIGHTS.as_posix()}"))
+    return {"isic2017": OWN_BUNDLE} | {weights.parents[1].name: weights.parents[1] for weights in others}
+
+
+def shipped_tasks() -> dict[str, Path]:
+    return {path.stem.removeprefix("task_"): path for path in sorted((OWN_BUNDLE / "configs").glob("task_*.json"))}

@@ -1,0 +1,72 @@
+"""A trained model: a run's folder or a shipped one."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import torch
+from monai.bundle import ConfigComponent
+from torch import nn
+
+from ..data.task import Task, read_task
+from ..errors import UserError, did_you_mean
+from .bundle_runner import running_config
+from .locations import TASK, WEIGHTS, shipped_models
+from .record import read_record
+from .weights import load_state, load_weights
+
+logger = logging.getLogger(__name__)
+
+
+def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
+    """The untrained network that a run recorded."""
+    return ConfigComponent(definition | overrides).instantiate()  # type: ignore[return-value]
+
+
+class TrainedModel:
+    """`model` is a folder or a shipped model's name; without it, the bundle at `bundle_root`."""
+
+    def __init__(self, model: str | Path | None, bundle_root: str | Path = ".") -> None:
+        self.folder = _find(Path(model or bundle_root))
+        self.task = read_task(self.folder / TASK)
+        self.record = read_record(self.folder)
+        self.weights = self.folder / WEIGHTS
+
+    def load(self, network: nn.Module, device: torch.device | str) -> nn.Module:
+        """`network` with the weights, ready to predict."""
+        own = self.record.preprocessing
+        if own and running_config().get("preprocessing", own) != own:
+            raise UserError(f"{self.folder} was trained with its own preprocessing: use the configs in that folder.")
+        load_weights(network, self.weights)
+        return network.to(device).eval()
+
+    def transfer(self, network: nn.Module, task: Task) -> None:
+        """Start `network` from these weights, except for layers that depend on classes or channels that differ."""
+        fresh = network.state_dict()
+        new: tuple[str, ...] = ()
+        if task.class_names != self.task.class_names:
+            new += ("decoder.deconv_stem.", "decoder.coarse_heads.")
+        if task.channels != self.task.channels:
+            new += ("conv_stem.",)
+        kept = {name: tensor for name, tensor in load_state(self.weights).items() if not name.startswith(new)}
+        shapes = {name: tensor.shape for name, tensor in fresh.items() if not name.startswith(new)}
+        if shapes != {name: tensor.shape for name, tensor in kept.items()}:
+            raise UserError(
+                f"--finetune: {self.folder} is another network ({self.task.preset}, {self.task.variant}). "
+                "Leave the preset, the variant and the network's shape to it."
+            )
+        network.load_state_dict(fresh | kept)
+        anew = f"; {', '.join(part.rstrip('.') for part in new)} start anew" if new else ""
+        logger.info(f"Loaded {len(kept)} of {len(fresh)} tensors from {self.folder}{anew}.")
+
+
+def _find(model: Path) -> Path:
+    shipped = shipped_models()
+    if (model / TASK).is_file():
+        return model
+    if str(model) in shipped:
+        return shipped[str(model)]
+    raise UserError(
+        f"The model {model} is neither a run's folder, which holds {TASK}, nor a shipped model "
+        f"({', '.join(shipped)}).{did_you_mean(str(model), shipped)}"
+    )

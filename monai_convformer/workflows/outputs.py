@@ -1,0 +1,51 @@
+"""An output folder that knows which of its files this program wrote."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from ..errors import UserError
+from ..storage import atomic_write, files_digest
+
+LEDGER = ".convformer-ledger.jsonl"
+
+
+class OutputFolder:
+    """A ledger holds the digest of each file written. A file that it does not know, or an edited one, is kept."""
+
+    def __init__(self, path: Path) -> None:
+        if path.exists() and not path.is_dir():
+            raise UserError(f"--output_dir: {path} is a file, not a folder.")
+        self.path = path
+        self._contents: dict[str, set[str]] = defaultdict(set)
+        self._jobs: dict[str, tuple[str, str]] = {}
+        for line in (path / LEDGER).read_bytes().splitlines() if (path / LEDGER).is_file() else ():
+            with suppress(ValueError):  # a crash can cut a line short
+                self._note(*json.loads(line))
+
+    def finished(self, job: str) -> Path | None:
+        """The file that `job` wrote, if it is still as it was."""
+        name, content = self._jobs.get(job, ("", ""))
+        path = self.path / name
+        return path if path.is_file() and files_digest([path]) == content else None
+
+    def refuse_foreign(self, name: str) -> None:
+        path = self.path / name
+        if path.exists() and files_digest([path]) not in self._contents[name]:
+            raise UserError(f"{path}: was made or changed by something else. Move it, or use another --output_dir.")
+
+    @contextmanager
+    def writing(self, name: str, job: str = "") -> Iterator[Path]:
+        self.refuse_foreign(name)
+        with atomic_write(self.path / name) as partial:
+            yield partial
+            entry = [name, files_digest([partial]), job]
+            with (self.path / LEDGER).open("a", encoding="ascii") as ledger:  # first, so that no file is ever unknown
+                ledger.write(f"\n{json.dumps(entry)}")
+            self._note(*entry)
+
+    def _note(self, name: str, content: str, job: str) -> None:
+        self._contents[name].add(content)
+        self._jobs[job] = name, content

@@ -1,0 +1,87 @@
+"""Batch inference: which inputs are still to do, their masks, and `results.json`."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from .. import __version__
+from ..data.files import mask_suffix, write_mask
+from ..data.inputs import find_inputs
+from ..data.transforms import stored_values
+from ..distributed import from_all_ranks, from_first_rank, rank
+from ..errors import UserError
+from ..storage import digest, files_digest, to_json
+from .bundle_runner import running_config
+from .evaluator import noting_error
+from .model import TrainedModel
+from .options import PredictOptions
+from .outputs import OutputFolder
+
+logger = logging.getLogger(__name__)
+
+RESULTS = "results.json"
+MOST_ERRORS_SHOWN = 8
+
+
+class MaskWriter:
+    """Lists the inputs that need a mask as `data` and, attached to the evaluator, writes the masks."""
+
+    def __init__(self, options: PredictOptions, model: TrainedModel) -> None:
+        given = options.input or options.dataset_dir
+        if given is None:
+            raise UserError("Give --input: an image, a DICOM series' folder, a folder of either, or a list of them.")
+        self.task, self.folder = model.task, OutputFolder(options.output_dir or Path("predictions"))
+        self.folder.refuse_foreign(RESULTS)
+        inputs = find_inputs(given, channels=model.task.channels, exclude=self.folder.path)
+        self.protected = {path.resolve() for item in inputs for path in item.images}
+        method = digest(
+            __version__, files_digest([model.weights]), model.task.model_dump_json(), to_json(running_config())
+        )
+        self.results, self.data = from_first_rank(lambda: self._pending(inputs, method))
+        self.done: list[tuple[int, dict[str, str]]] = []
+
+    def _pending(self, inputs: list, method: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        results, data = [], []
+        for index, item in enumerate(inputs):
+            results.append(result := {"input": str(item.images[0])})
+            with noting_error(result):
+                job = digest(method, item.name, files_digest(item.images))
+                if output := self.folder.finished(job):
+                    result["output"] = str(output.absolute())
+                else:
+                    data.append({"image": item.images, "name": item.name, "index": index, "job": job})
+        if skipped := sum("output" in result for result in results):
+            logger.info(f"Skipping {skipped} inputs whose masks this model has already written.")
+        return results, data
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._write(engine.state.output))
+        engine.add_event_handler(Events.COMPLETED, self._report)
+
+    def _write(self, case: dict[str, Any]) -> None:
+        if "error" not in case:
+            with noting_error(case):
+                name = f"{case['name']}_seg{mask_suffix(case['scan'])}"
+                path = self.folder.path / name
+                if path.resolve() in self.protected:
+                    raise UserError(f"{path}: is an input, so no mask may replace it. Use another --output_dir.")
+                with self.folder.writing(name, case["job"]) as partial:
+                    write_mask(partial, stored_values(case["pred"][0], self.task), case["scan"])
+                case["output"] = str(path.absolute())
+        self.done.append((case["index"], {key: case[key] for key in case.keys() & {"output", "error"}}))
+
+    def _report(self) -> None:
+        for index, outcome in from_all_ranks(self.done):
+            self.results[index] |= outcome
+        if rank() > 0:
+            return
+        with self.folder.writing(RESULTS) as partial:
+            partial.write_text(json.dumps(self.results, indent=2) + "\n", encoding="ascii")
+        errors = [result["error"] for result in self.results if "error" in result]
+        summary = f"{len(self.results) - len(errors)} of {len(self.results)} masks are in {self.folder.path}"
+        if errors:
+            raise UserError("\n".join([*errors[:MOST_ERRORS_SHOWN], f"{summary}; {RESULTS} there lists every input."]))
+        logger.info(f"{summary}.")

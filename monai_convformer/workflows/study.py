@@ -1,0 +1,104 @@
+"""From a dataset's folder to a task, a split, and every problem found on the way."""
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ..data.layouts import Case, Listing, find_dataset
+from ..data.parallel import map_cases
+from ..data.phantom import write_phantom
+from ..data.planning import choose_preset, describe, plan
+from ..data.splits import Split, leaks, split_cases
+from ..data.survey import Facts, survey
+from ..data.task import Task, read_choices
+from ..data.transforms import LoadScand, class_map
+from ..errors import UserError, did_you_mean, refuse
+from .locations import shipped_tasks
+from .options import Options, TrainOptions
+
+logger = logging.getLogger(__name__)
+
+TASK_OF_LAYOUT = {"mmwhs": "mmwhs", "isic": "isic2017", "busi": "ultrasound"}
+VALIDATION_FRACTION = 0.15
+
+
+@dataclass(frozen=True)
+class Study:
+    task: Task
+    split: Split
+    facts: dict[str, Facts]
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{len(cases)} {side}" for side, cases in self.split.sides().items())
+        return f"  cases    {counts}\n{describe(self.task)}"
+
+
+def list_dataset(options: Options) -> Listing:
+    """The dataset in `dataset_dir` or, without one, the phantom."""
+    if options.dataset_dir is None:
+        logger.info("No --dataset_dir was given: using the built-in heart phantom.")
+    listing = find_dataset(options.dataset_dir or write_phantom(options.cache / "phantom"))
+    for note in listing.notes:
+        logger.info(note)
+    return listing
+
+
+def as_data(case: Case, labels_key: str = "label") -> dict[str, Any]:
+    return {"name": case.name, "image": case.images, labels_key: case.labels}
+
+
+def typed_choices(options: TrainOptions) -> dict[str, Any]:
+    """The task's keys that the user set, in a task file or as options."""
+    typed = options.model_dump(include={"preset", "variant"}, exclude_none=True)
+    if options.task is None:
+        return typed
+    shipped = shipped_tasks()
+    if not options.task.is_file() and str(options.task) not in shipped:
+        raise UserError(
+            f"--task: {options.task} is neither a file nor one of {', '.join(shipped)}."
+            f"{did_you_mean(str(options.task), shipped)}"
+        )
+    choices = read_choices(options.task if options.task.is_file() else shipped[str(options.task)])
+    if "architecture" in choices and choices.get("preset") != typed.get("preset", choices.get("preset")):
+        raise UserError(f"--preset: {options.task} already holds an architecture. Remove that key, or this option.")
+    return choices | typed
+
+
+def study(options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_problem: bool = False) -> Study:
+    """Plan the task around the `fixed` keys. Problems raise one error, which `every_problem` makes complete."""
+    most = None if every_problem else 8
+    listing = list_dataset(options)
+    problems = list(listing.problems)
+    if not every_problem:
+        refuse(problems)
+    facts, unreadable = survey(listing.cases, options.cache)
+    problems += unreadable
+    cases = [case for case in listing.cases if case.name in facts]
+
+    choices = dict(fixed)
+    if options.task is None and listing.layout in TASK_OF_LAYOUT:
+        choices = read_choices(shipped_tasks()[TASK_OF_LAYOUT[listing.layout]]) | choices
+    preset = choose_preset(options.device, options.iterations, options.minutes) if options.dataset_dir else "tiny"
+    choices = {"name": "planned", "preset": preset, "validation_fraction": VALIDATION_FRACTION} | choices
+    digests = {name: case.pixels for name, case in facts.items()}
+    try:
+        split = split_cases(cases, seed, choices["validation_fraction"], options.fold, digests=digests)
+        problems += leaks(split, digests)
+        if not split.train:
+            raise UserError(f"{listing.root}: holds no labelled case to train on.")
+        task = plan(
+            choices, listing, [facts[case.name] for case in split.train + split.val], str(options.task or "task")
+        )
+    except UserError as error:
+        refuse([*problems, str(error)], most)
+        raise
+
+    if every_problem:
+        load = LoadScand(task)
+        problems += map_cases(lambda case: len(load(as_data(case))), cases, "Checking")[1]
+    else:
+        problems += map_cases(lambda case: class_map(facts[case.name].labels(case.labels[0]), task), cases, "")[1]
+    refuse(problems, most)
+    return Study(task, split, facts)
