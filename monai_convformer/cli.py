@@ -61,7 +61,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if unknown:
         known = (f"--{name}" for name in COMMANDS[command][1] | COMMON)
         raise UserError(f"{unknown[0]}: there is no such option.{did_you_mean(unknown[0], known)}")
-    logging.getLogger("monai.bundle.scripts").disabled = logging.getLogger("monai.bundle.workflows").disabled = True
+    for name in ("monai.bundle.scripts", "monai.bundle.workflows"):
+        logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "parsing config_file")  # MONAI's caution about other people's configs
     if command == "check":
         _check(options)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from scipy.cluster.hierarchy import DisjointSet
 
 from monai_convformer.data.layouts import Case
-from monai_convformer.data.layouts.pairing import grouped
 from monai_convformer.errors import UserError
 
 
@@ -53,16 +52,17 @@ def split_cases(
     )
 
 
-def leaks(cases: Split | Iterable[Case], digests: Mapping[str, str]) -> list[str]:
-    """A message for each image that stands on two sides. Cases without a split count as training cases."""
-    sides = cases.sides() if isinstance(cases, Split) else grouped(cases, lambda case: str(case.split or "train"))
-    placed = [(side, case) for side, members in sides.items() for case in members if case.name in digests]
-    return [
-        f"The same image stands in {' and '.join(f'{side} ({case.images[0]})' for side, case in copies)}. "
-        "Keep it in one split."
-        for copies in grouped(placed, lambda item: digests[item[1].name]).values()
-        if len({side for side, _ in copies}) > 1
-    ]
+def without_leaks(split: Split, digests: Mapping[str, str]) -> tuple[Split, list[str]]:
+    """Leave out each copy of an image that a later side also has, with a message. Official splits have such copies."""
+    later: dict[str, Case] = {}
+    kept, messages = {}, []
+    for side, cases in reversed(split.sides().items()):
+        kept[side] = tuple(case for case in cases if digests[case.name] not in later)
+        for case in cases:
+            if twin := later.get(digests[case.name]):
+                messages.append(f"Left {case.images[0]} out of {side}: the same image is in {twin.split}, {twin.images[0]}.")
+        later |= {digests[case.name]: case for case in kept[side]}
+    return Split(**kept), messages
 
 
 def _shuffled_groups(cases: Sequence[Case], seed: int, digests: Mapping[str, str]) -> list[set[str]]:

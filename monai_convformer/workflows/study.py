@@ -10,7 +10,7 @@ from ..data.layouts import Case, Listing, find_dataset
 from ..data.parallel import map_cases
 from ..data.phantom import write_phantom
 from ..data.planning import choose_preset, describe, plan
-from ..data.splits import Split, leaks, split_cases
+from ..data.splits import Split, split_cases, without_leaks
 from ..data.survey import Facts, survey
 from ..data.task import Task, read_choices
 from ..data.transforms import LoadScand, class_map
@@ -85,7 +85,9 @@ def study(options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_prob
     digests = {name: case.pixels for name, case in facts.items()}
     try:
         split = split_cases(cases, seed, choices["validation_fraction"], options.fold, digests=digests)
-        problems += leaks(split, digests)
+        split, leaks = without_leaks(split, digests)
+        for leak in leaks:
+            logger.warning(leak)
         if not split.train:
             raise UserError(f"{listing.root}: holds no labelled case to train on.")
         task = plan(
