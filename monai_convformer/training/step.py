@@ -31,6 +31,8 @@ class TrainingStep:
         self.scaler = torch.amp.GradScaler(enabled=self.dtype == torch.float16)
         self.statistics = [buffer for buffer in network.buffers() if buffer.is_floating_point()]
         self.backup = [buffer.clone() for buffer in self.statistics]
+        if self.parameters[0].is_cuda and not torch.are_deterministic_algorithms_enabled():
+            torch.backends.cudnn.benchmark = True  # every patch has one shape, so the search is paid once
         if is_distributed():
             network = DistributedDataParallel(share_statistics(network), broadcast_buffers=False)
         self.network, self.loss_function, self.inferer = network.train(), loss_function, inferer

@@ -1,0 +1,1 @@
+"""Thin commands. Run them from the checkout as `python -m scripts.NAME`."""

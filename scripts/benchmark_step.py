@@ -1,0 +1,60 @@
+"""Times a training step of the `paper` preset on a GPU beside its peers, and prints a Markdown table."""
+
+import argparse
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from monai.networks.nets import SwinUNETR
+from torch import nn
+
+from monai_convformer import ConvFormer
+from monai_convformer.training import DeepDiceCELoss, TrainingStep, make_optimizer
+from scripts.benchmark_ops import Timing, measure, print_row
+
+CLASSES = 8
+LAYOUTS = (torch.contiguous_format, torch.channels_last_3d)
+
+
+def time_step(
+    build: Callable[[], nn.Module], shape: list[int], layout: torch.memory_format, compile: bool = False
+) -> Timing:
+    """The whole update under autocast. The memory includes the weights and the optimiser's state."""
+    torch.cuda.empty_cache()
+    network = build().to("cuda", memory_format=layout)  # type: ignore[call-overload]
+    step = TrainingStep(network, DeepDiceCELoss(), make_optimizer(network, "adamw", 2e-4, 0.005), compile=compile)
+    image = torch.randn(shape, device="cuda")
+    label = torch.randint(CLASSES, shape, dtype=torch.uint8, device="cuda")
+    seconds = measure(partial(step, image, label), "cuda", seconds=1).seconds
+    return Timing(seconds, torch.cuda.max_memory_allocated())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--patch", type=int, nargs=3, default=[128, 128, 128])
+    parser.add_argument("--batch", type=int, default=2)
+    options = parser.parse_args()
+    shape = [options.batch, 1, *options.patch]
+    paper = partial(ConvFormer, 3, 1, CLASSES, "paper", deep_supervision=True)
+
+    print(f"Training step on {shape}; {torch.cuda.get_device_name()}; torch {torch.__version__}\n")
+    print_row(["Network", "Step, peak memory", "Time over ours"])
+    print_row(["---"] * 3)
+    ours = time_step(paper, shape, torch.channels_last_3d, compile=True)
+
+    def report(name: str, timing: Timing) -> None:
+        print_row([name, str(timing), f"{timing.seconds / ours.seconds:.1f}x"])
+
+    report("ConvFormer `paper`", ours)
+    report("with `--compile False`", time_step(paper, shape, torch.channels_last_3d))
+    report("with that and `--checkpointing True`", time_step(partial(paper, checkpointing=True), shape, LAYOUTS[1]))
+    peers: dict[str, Callable[[], nn.Module]] = {
+        "the same network in plain PyTorch": partial(paper, backend="reference"),
+        "MONAI SwinUNETR, feature size 48": partial(SwinUNETR, 1, CLASSES, feature_size=48),
+    }
+    for name, build in peers.items():  # each in the memory layout that suits it better
+        report(name, min(time_step(build, shape, layout) for layout in LAYOUTS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,85 @@
+import pytest
+import torch
+from torch import distributed as dist
+from torch import nn
+
+from monai_convformer import ConvFormer
+from monai_convformer.training import (
+    DeepDiceCELoss,
+    RandBatchAffined,
+    RandBatchIntensityd,
+    TrainingStep,
+    make_optimizer,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+def fit(steps=40, **settings):
+    torch.manual_seed(0)
+    image = nn.functional.interpolate(torch.randn(2, 1, 3, 3, device="cuda"), (80, 80), mode="bilinear")
+    network = ConvFormer(2, 1, 2, "tiny", deep_supervision=True).cuda()
+    step = TrainingStep(network, DeepDiceCELoss(batch=True), make_optimizer(network, "muon", 4e-3, 0.01), **settings)
+    losses = []
+    for _ in range(steps):
+        batch = RandBatchAffined((64, 64), None, [1], 20, 0.1)({"image": image, "label": (image > 0).to(torch.uint8)})
+        batch = RandBatchIntensityd(0.05)(batch)
+        losses.append(step(batch["image"], batch["label"]))
+    assert losses[-1] < 0.5 * next(filter(None, losses))
+    return step
+
+
+def test_bfloat16_learns():
+    assert not fit().scaler.is_enabled()
+
+
+def test_older_cards_learn_in_float16_with_a_scaler(monkeypatch):
+    monkeypatch.setattr("monai_convformer.training.step.half_type", lambda device: torch.float16)
+    assert fit().scaler.is_enabled()
+
+
+def test_compiled_step_learns_without_a_graph_break():
+    torch._dynamo.utils.counters.clear()
+    fit(compile=True)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # the network and the loss
+    assert not torch._dynamo.utils.counters["graph_break"]
+
+
+def test_step_learns_in_an_nccl_group(tmp_path):
+    dist.init_process_group("nccl", init_method=f"file://{tmp_path / 'group'}", rank=0, world_size=1)
+    try:
+        assert isinstance(fit().network.module.conv_stem.adn.N, nn.SyncBatchNorm)
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.fixture
+def card_of():
+    def limit(gibibytes):
+        torch.cuda.empty_cache()
+        torch.cuda.set_per_process_memory_fraction(min(1.0, gibibytes * 2**30 / torch.cuda.mem_get_info()[1]))
+
+    yield limit
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+
+@pytest.mark.parametrize(("batch", "patch"), [(2, (128, 128, 128)), (8, (384, 384))])
+def test_paper_preset_trains_within_16_gigabytes(card_of, batch, patch):
+    card_of(14.5)  # what is left of such a card once CUDA has started
+    network = ConvFormer(len(patch), 1, 8, "paper", deep_supervision=True).cuda()
+    step = TrainingStep(network, DeepDiceCELoss(), make_optimizer(network, "adamw", 2e-4, 0.005))
+    image = torch.randn(batch, 1, *patch, device="cuda")
+    losses = [step(image, (image > 0).to(torch.uint8)) for _ in range(4)]
+    assert losses[-1] < losses[0]
+
+
+def test_volume_too_large_for_the_card_is_stitched_on_the_cpu(card_of):
+    for dependency in ("ignite", "nibabel", "pydantic"):
+        pytest.importorskip(dependency)
+    from monai_convformer.workflows import WindowInferer
+
+    network, image = nn.Conv3d(1, 32, 1).cuda().requires_grad_(False), torch.randn(1, 1, 256, 256, 256, device="cuda")
+    card_of(torch.cuda.memory_allocated() / 2**30 + 1.5)  # the logits take 2 GiB
+    logits = WindowInferer((64, 64, 64), overlap=0.0)(image, network)
+    assert logits.device.type == "cpu"
+    assert torch.allclose(logits[..., -9:, :9, :9], network(image[..., -9:, :9, :9]).cpu(), atol=1e-2)

@@ -1,0 +1,104 @@
+import copy
+
+import pytest
+import torch
+from monai.losses import DiceCELoss
+from torch import nn
+
+from monai_convformer import ConvFormer
+from monai_convformer.training import DeepDiceCELoss, TrainingStep, WeightAverage, make_optimizer
+from monai_convformer.training.memory import saved_bytes, step_bytes
+from monai_convformer.training.optimizers import orthogonalise
+
+
+def problem(shape):
+    torch.manual_seed(0)
+    image = torch.randn(2, 1, *[2] * len(shape))
+    image = nn.functional.interpolate(image, shape, mode="bilinear" if len(shape) == 2 else "trilinear")
+    return image, (image > 0).to(torch.uint8)
+
+
+def make_step(network, optimizer="muon", rate=4e-3):
+    return TrainingStep(network, DeepDiceCELoss(), make_optimizer(network, optimizer, rate, 0.01))
+
+
+@pytest.mark.parametrize("batch", [False, True])
+def test_loss_equals_monais(batch):
+    logits, label = torch.randn(3, 4, 9, 7), torch.randint(4, (3, 1, 9, 7))
+    monai = DiceCELoss(False, to_onehot_y=True, softmax=True, batch=batch, smooth_nr=1, smooth_dr=1)
+    assert DeepDiceCELoss(batch)(logits, label).item() == pytest.approx(monai(logits, label).item(), rel=1e-5)
+
+
+def test_loss_of_float16_logits_does_not_overflow():
+    logits, label = torch.zeros(1, 2, 64, 64, 64), torch.ones(1, 1, 64, 64, 64)
+    assert DeepDiceCELoss()(logits.half(), label).item() == pytest.approx(0.6931 + 1 / 3, abs=1e-3)
+
+
+def test_each_coarser_output_counts_half():
+    loss, label = DeepDiceCELoss(), torch.randint(2, (2, 1, 8, 8))
+    fine, coarse = torch.randn(2, 2, 8, 8), torch.randn(2, 2, 4, 4)
+    expected = (2 * loss(fine, label) + loss(coarse, label[..., ::2, ::2])) / 3
+    assert loss([fine, coarse], label).item() == pytest.approx(expected.item())
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
+def test_orthogonalising_evens_out_singular_values_and_keeps_directions(shape):
+    torch.manual_seed(0)
+    matrices = torch.randn(2, *shape) * torch.tensor([1e-3, 50]).view(2, 1, 1)
+    u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
+    inner = u.mT @ orthogonalise(matrices) @ vh.mT
+    assert torch.allclose(inner, torch.eye(16), atol=0.35)
+
+
+@pytest.mark.parametrize("name", ["adamw", "muon"])
+def test_optimizer_does_not_depend_on_memory_layout(name):
+    torch.manual_seed(0)
+    plain = nn.Conv2d(16, 16, 3)
+    permuted, image = copy.deepcopy(plain).to(memory_format=torch.channels_last), torch.randn(2, 16, 8, 8)
+    for conv in (plain, permuted):
+        optimizer = make_optimizer(conv, name, 0.01, 0.1)
+        for _ in range(2):
+            optimizer.zero_grad()
+            conv(image).square().sum().backward()
+            optimizer.step()
+    assert torch.allclose(plain.weight, permuted.weight, atol=1e-4)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_steps_fit_a_batch(optimizer):
+    batch = problem((32, 32))
+    step = make_step(ConvFormer(2, 1, 2, "tiny", deep_supervision=True), optimizer)
+    losses = [step(*batch) for _ in range(30)]
+    assert losses[-1] < 0.3 * losses[0]
+
+
+@pytest.mark.parametrize("shape", [(64, 64), (32, 32, 32)])
+def test_paper_preset_takes_real_steps(shape):
+    batch = problem(shape)
+    step = make_step(ConvFormer(len(shape), 1, 2, "paper", deep_supervision=True), "adamw", 2e-4)
+    losses = [step(*batch) for _ in range(4)]
+    assert losses[-1] < losses[0]
+
+
+def test_nan_step_changes_nothing():
+    image, label = problem((32, 32))
+    network = ConvFormer(2, 1, 2, "tiny")
+    before = copy.deepcopy(network.state_dict())
+    assert make_step(network)(image * float("nan"), label) is None
+    assert all(torch.equal(before[name], now) for name, now in network.state_dict().items() if now.is_floating_point())
+
+
+def test_average_follows_then_lags():
+    network = nn.Linear(1, 1)
+    average = WeightAverage(network, 0.9)
+    for step, weight, expected in [(1, 5.0, 5.0), (1000, 15.0, 6.0)]:
+        nn.init.constant_(network.weight, weight)
+        average.update(step)
+        assert average.network.weight.item() == pytest.approx(expected)
+
+
+def test_memory_estimate_matches_a_count_and_checkpointing_lowers_it():
+    network, image = ConvFormer(2, 1, 2, "tiny"), torch.zeros(4, 1, 128, 128)
+    counted = saved_bytes(network, image)
+    assert counted <= step_bytes(network, image.shape) < 1.5 * counted
+    assert saved_bytes(ConvFormer(2, 1, 2, "tiny", checkpointing=True), image) < 0.5 * counted
