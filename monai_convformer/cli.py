@@ -28,6 +28,7 @@ TRAINING = {
     "minutes": "the budget in minutes of training",
     "variant": "a row of the paper's Table 4",
     "resume": "go on with the run in --output_dir",
+    "checkpoint_minutes": "the time between checkpoints; by default 2",
     "finetune": "a run's folder or a shipped model to start from",
     "checkpointing": "use less memory and more time",
     "compile": "use torch.compile; by default for long runs on a GPU",
@@ -51,7 +52,7 @@ PATHS = {"model", "input", "dataset_dir", "cache_dir", "output_dir", "task", "fi
 def main(arguments: Sequence[str] | None = None) -> None:
     from monai.bundle import run
 
-    from .workflows.bundle_runner import explain
+    from .workflows.explain import explain
     from .workflows.locations import OWN_BUNDLE
 
     sys.excepthook = explain
@@ -61,8 +62,6 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if unknown:
         known = (f"--{name}" for name in COMMANDS[command][1] | COMMON)
         raise UserError(f"{unknown[0]}: there is no such option.{did_you_mean(unknown[0], known)}")
-    for name in ("monai.bundle.scripts", "monai.bundle.workflows"):
-        logging.getLogger(name).setLevel(logging.WARNING)
     warnings.filterwarnings("ignore", "parsing config_file")  # MONAI's caution about other people's configs
     if command == "check":
         _check(options)
@@ -97,6 +96,5 @@ def _check(typed: dict[str, Any]) -> None:
     logging.basicConfig(format="%(message)s", stream=sys.stdout)
     logging.getLogger(__package__).setLevel(logging.INFO)
     options = train_options(**typed)
-    print(
-        f"No problems found. The plan:\n{study(options, options.seed or 0, typed_choices(options), every_problem=True)}"
-    )
+    found = study(options, options.seed or 0, typed_choices(options), every_problem=True)
+    print(f"No problems found. The plan:\n{found}")

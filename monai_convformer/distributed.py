@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch import distributed as dist
 
+from .errors import UserError, user_error
+
 Value = TypeVar("Value")
 
 PATIENCE = timedelta(hours=6)  # the other ranks wait while the first reads a large dataset
@@ -41,11 +43,21 @@ def world_size() -> int:
 
 
 def from_first_rank(compute: Callable[[], Value]) -> Value:
-    """Call `compute` on rank 0 alone and hand every rank its result."""
-    result: list[Any] = [compute() if rank() == 0 else None]
-    if is_distributed():
-        dist.broadcast_object_list(result)
-    return result[0]
+    """Call `compute` on rank 0 alone and hand every rank its result, or the user's mistake that it met."""
+    if not is_distributed():
+        return compute()
+    outcome: list[Any] = [None, None]
+    try:
+        outcome[0] = compute() if rank() == 0 else None
+    except Exception as error:
+        if user_error(error) is None:
+            raise
+        outcome[1] = str(user_error(error))
+    dist.broadcast_object_list(outcome)
+    result, mistake = outcome
+    if mistake is not None:
+        raise UserError(mistake)
+    return result
 
 
 def from_all_ranks(items: list[Value]) -> list[Value]:

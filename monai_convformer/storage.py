@@ -6,30 +6,39 @@ import os
 import re
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from .errors import UserError
 
+PARTIAL = ".partial-"
+
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden path with the same suffixes to write to; it replaces `path` only once it is complete."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".partial-{uuid.uuid4().hex[:8]}{''.join(path.suffixes[-2:])}")
+    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{''.join(path.suffixes[-2:])}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
         partial.replace(path)
+    except OSError as error:
+        raise UserError(f"{path}: cannot be written: {error.strerror or error}.") from error
     finally:
-        partial.unlink(missing_ok=True)
+        with suppress(OSError):
+            partial.unlink()
+
+
+def write_text(path: Path, text: str) -> None:
+    with atomic_write(path) as partial:
+        partial.write_text(text, encoding="utf-8", errors="backslashreplace")  # file names need not be Unicode
 
 
 def write_json(path: Path, content: Any) -> None:
-    with atomic_write(path) as partial:
-        partial.write_text(to_json(content), encoding="utf-8")
+    write_text(path, to_json(content))
 
 
 def to_json(content: Any) -> str:

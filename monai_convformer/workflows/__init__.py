@@ -4,7 +4,7 @@ from ..distributed import join_ranks, leave_ranks
 from .bundle_runner import prepare
 from .evaluator import CaseEvaluator, Cases, MeanCaseDice, case_loader
 from .inferer import WindowInferer
-from .model import TrainedModel, build_network
+from .model import TrainedModel, adopt_preprocessing, build_network
 from .options import PredictOptions, TrainOptions, predict_options, train_options
 from .predictions import MaskWriter
 from .progress import CaseProgress, TrainingProgress
@@ -31,6 +31,7 @@ __all__ = [
     "TrainedModel",
     "TrainingProgress",
     "WindowInferer",
+    "adopt_preprocessing",
     "build_network",
     "case_loader",
     "held_out_cases",

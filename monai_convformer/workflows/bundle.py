@@ -5,7 +5,7 @@ from typing import Any
 
 from ..data.planning import describe
 from ..data.task import Task
-from ..storage import atomic_write, read_json, write_json
+from ..storage import read_json, write_json, write_text
 from .locations import CARD, OWN_BUNDLE, TASK
 from .record import Record
 
@@ -13,26 +13,20 @@ COPIED = ("LICENSE", "configs/logging.conf", "configs/multi_gpu_train.json")
 WORKFLOWS = ("configs/train.json", "configs/evaluate.json", "configs/inference.json")
 
 
-def write_bundle(folder: Path, task: Task, record: Record) -> Record:
+def write_bundle(folder: Path, task: Task, record: Record) -> None:
     """Everything but the weights. The record comes last: where it exists, the rest does."""
     for name in COPIED:
-        with atomic_write(folder / name) as partial:
-            partial.write_bytes((OWN_BUNDLE / name).read_bytes())
+        write_text(folder / name, (OWN_BUNDLE / name).read_text(encoding="utf-8"))
+    own = {"preprocessing": record.preprocessing} if record.preprocessing else {}
     for name in WORKFLOWS:
-        config = read_json(OWN_BUNDLE / name)
-        if record.config.get("preprocessing", config["preprocessing"]) != config["preprocessing"]:
-            config["preprocessing"] = record.config["preprocessing"]
-            record = record.model_copy(update={"preprocessing": config["preprocessing"]})
-        write_json(folder / name, config)
+        write_json(folder / name, read_json(OWN_BUNDLE / name) | own)
     write_json(folder / "configs/metadata.json", metadata(task, record))
     write_json(folder / TASK, task.model_dump(mode="json"))
     write_progress(folder, task, record)
-    return record
 
 
 def write_progress(folder: Path, task: Task, record: Record) -> None:
-    with atomic_write(folder / CARD) as partial:
-        partial.write_text(model_card(task, record), encoding="utf-8")
+    write_text(folder / CARD, model_card(task, record))
     record.save(folder)
 
 

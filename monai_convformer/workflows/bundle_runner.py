@@ -1,4 +1,4 @@
-"""What MONAI's bundle runner leaves out: the bundle's location, a check of the overrides, and short errors."""
+"""What MONAI's bundle runner leaves out: the bundle's location, a check of the overrides, and a record of them."""
 
 import inspect
 import json
@@ -7,15 +7,16 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from pathlib import Path
-from types import TracebackType
 from typing import Any
 
 from monai.bundle import ConfigWorkflow
 
-from ..errors import UserError, did_you_mean, user_error
+from ..data.task import Task
+from ..errors import UserError, did_you_mean
+from .explain import explain
 
-LITERALS = {"true": True, "false": False, "null": None, "none": None}
+LITERALS = {"true": True, "false": False, "null": None}
+PATH = re.compile(r"""(^|['"])(/|~|[A-Za-z]:[/\\]|\\\\)""")  # absolute, also within an expression
 ENTRY_POINTS = {"imports", "bundle_root", "training", "run", "initialize", "finalize", "save_execute_config"}
 
 
@@ -65,13 +66,13 @@ def resolved_component(name: str) -> dict[str, Any]:
 def _without_paths(value: Any, key: str = "") -> Any:
     if isinstance(value, dict):
         return {key: _without_paths(item, key) for key, item in value.items()}
+    if isinstance(value, str) and PATH.search(value):
+        return None
     if isinstance(value, str) and value.startswith(("@", "$")):
         return value
     if key.endswith("_dir") or key in ("bundle_root", "task", "finetune", "model", "input"):
         return None
-    if isinstance(value, list):
-        return [_without_paths(item) for item in value]
-    return None if isinstance(value, str) and Path(value).is_absolute() else value
+    return [_without_paths(item) for item in value] if isinstance(value, list) else value
 
 
 def _leaves(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -90,21 +91,7 @@ def _refuse_unused(config: dict[str, Any], entry_points: set[str]) -> None:
     for key, value in (config | sections).items():
         is_value = not isinstance(value, dict) and not str(value).lstrip("['\"").startswith(("$", "@"))
         if is_value and not any(name == key or name.startswith(f"{key}#") for name in used):
-            raise UserError(f"--{key}: there is no such option.{did_you_mean(f'--{key}', (f'--{n}' for n in used))}")
-
-
-def explain(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
-    """Show a user's mistake, or the system's refusal, in its own words, and anything else as Python does."""
-    cause = error
-    while cause.__cause__:
-        cause = cause.__cause__
-    if mistake := user_error(error):
-        message = str(mistake)
-    elif isinstance(cause, OSError) or (isinstance(cause, TypeError) and "unexpected keyword" in str(cause)):
-        message = str(cause)
-    elif isinstance(error, KeyboardInterrupt):
-        message = "Interrupted."
-    else:
-        sys.__excepthook__(kind, error, traceback)
-        return
-    print(f"error: {message}", file=sys.stderr)
+            hint = did_you_mean(f"--{key}", (f"--{name}" for name in used))
+            if key in Task.model_fields and "task" in used:
+                hint = " Set it in a task file, and give that as --task."
+            raise UserError(f"--{key}: there is no such option.{hint}")

@@ -1,7 +1,7 @@
 """The engine that validates, evaluates and predicts, one case at a time."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -10,25 +10,26 @@ from ignite.engine import Engine, Events
 from monai.data import Dataset
 from monai.engines import SupervisedEvaluator
 from monai.networks import eval_mode
+from monai.utils import ensure_tuple
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from ..distributed import from_all_ranks, rank, world_size
-from ..errors import user_error
+from ..errors import is_out_of_memory, root_cause, user_error
 from ..metrics import dice_per_class
 from ..training.precision import autocast, half_type
 from .options import refuse_lone_rank
 
 
 @contextmanager
-def noting_error(case: dict[str, Any]) -> Iterator[None]:
+def noting_error(case: dict[str, Any], source: object) -> Iterator[None]:
     """A bad file must not stop the others: its problem is kept in the case, as `error`."""
     try:
         yield
     except Exception as error:
-        if user_error(error) is None:
-            raise
-        case["error"] = str(user_error(error))
+        cause = root_cause(error)
+        reason = "there is too little memory for it" if is_out_of_memory(cause) else repr(cause)
+        case["error"] = str(user_error(error) or f"{source}: {reason}.")
 
 
 class Cases(Dataset):
@@ -36,7 +37,7 @@ class Cases(Dataset):
 
     def _transform(self, index: int) -> Any:
         case = dict(self.data[index])
-        with noting_error(case):
+        with noting_error(case, ensure_tuple(case["image"])[0]):
             return super()._transform(index)
         return case
 
@@ -72,9 +73,11 @@ class CaseEvaluator(SupervisedEvaluator):
     def _iteration(self, engine: Engine, batchdata: dict[str, Any]) -> dict:
         if "error" in batchdata:
             return batchdata
-        return self.postprocessing(
-            {**batchdata, "pred": predict(batchdata["image"], self.network, self.inferer, self.amp)}
-        )
+        # A validation case has no scan, and nobody to read its error.
+        with noting_error(batchdata, batchdata["scan"].source) if "scan" in batchdata else nullcontext():
+            logits = predict(batchdata["image"], self.network, self.inferer, self.amp)
+            return self.postprocessing({**batchdata, "pred": logits})
+        return batchdata
 
     def _register_metrics(self, k_metric: dict, add_metrics: dict | None = None) -> None:
         """Without MONAI's comparison of the key metric, which needs a score even where there are no cases."""

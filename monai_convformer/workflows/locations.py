@@ -1,6 +1,9 @@
 """Where things lie in a bundle, and where this package's own bundle is."""
 
 from pathlib import Path
+from typing import Any
+
+from ..storage import read_json
 
 TASK = Path("configs/task.json")
 RECORD = Path("configs/run.json")
@@ -12,6 +15,10 @@ LOGS = Path("logs")
 
 _PACKAGE = Path(__file__).parents[1]
 OWN_BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parent  # installed, or a checkout
+
+
+def stock_preprocessing() -> dict[str, Any]:
+    return read_json(OWN_BUNDLE / "configs/train.json")["preprocessing"]
 
 
 def shipped_models() -> dict[str, Path]:

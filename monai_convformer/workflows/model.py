@@ -2,6 +2,7 @@
 
 import logging
 from pathlib import Path
+from pydoc import locate
 from typing import Any
 
 import torch
@@ -10,8 +11,8 @@ from torch import nn
 
 from ..data.task import Task, read_task
 from ..errors import UserError, did_you_mean
-from .bundle_runner import running_config
-from .locations import TASK, WEIGHTS, shipped_models
+from .bundle_runner import running_config, running_workflow
+from .locations import TASK, WEIGHTS, shipped_models, stock_preprocessing
 from .record import read_record
 from .weights import load_state, load_weights
 
@@ -20,7 +21,20 @@ logger = logging.getLogger(__name__)
 
 def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
     """The untrained network that a run recorded."""
-    return ConfigComponent(definition | overrides).instantiate()  # type: ignore[return-value]
+    component = ConfigComponent(definition | overrides)
+    target = locate(str(component.resolve_module_name()))
+    if not (isinstance(target, type) and issubclass(target, nn.Module)):
+        raise UserError(f"The model's network, {definition.get('_target_')}, is not an installed torch module.")
+    return component.instantiate()  # type: ignore[return-value]
+
+
+def adopt_preprocessing(model: Path | None) -> None:
+    """Give the running config the preprocessing that `model` was trained with, unless the config has its own."""
+    workflow = running_workflow()
+    own = TrainedModel(model).record.preprocessing if model else None
+    if own and workflow and workflow.parser["preprocessing"] == stock_preprocessing():
+        workflow.parser["preprocessing"] = own
+        workflow.parser.parse(reset=True)
 
 
 class TrainedModel:
@@ -50,7 +64,7 @@ class TrainedModel:
             new += ("conv_stem.",)
         kept = {name: tensor for name, tensor in load_state(self.weights).items() if not name.startswith(new)}
         shapes = {name: tensor.shape for name, tensor in fresh.items() if not name.startswith(new)}
-        if shapes != {name: tensor.shape for name, tensor in kept.items()}:
+        if shapes != {name: getattr(tensor, "shape", None) for name, tensor in kept.items()}:
             raise UserError(
                 f"--finetune: {self.folder} is another network ({self.task.preset}, {self.task.variant}). "
                 "Leave the preset, the variant and the network's shape to it."

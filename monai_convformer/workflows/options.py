@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from ..data.cache import cache_folder
 from ..data.task import PresetName, VariantName
 from ..distributed import is_distributed
-from ..errors import UserError
+from ..errors import UserError, first_line
 from ..validation import Checked, checked
 
 
@@ -39,7 +39,7 @@ def choose_device(name: Any) -> torch.device:
             device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         torch.empty(0, device=device)
     except (RuntimeError, AssertionError, TypeError, ImportError) as error:
-        raise UserError(f"{name or 'cuda'} cannot be used here: {str(error).splitlines()[0]}") from error
+        raise UserError(f"{name or 'cuda'} cannot be used here: {first_line(error)}") from error
     return device
 
 
@@ -78,6 +78,8 @@ class TrainOptions(Options):
     compile: bool | None = None
     checkpointing: bool = False
     num_workers: Annotated[NonNegativeInt, Number] | None = None
+    val_interval: Annotated[PositiveInt, Number] = 1
+    checkpoint_minutes: Annotated[NonNegativeFloat, Number] = 2
 
     @property
     def workers(self) -> int:

@@ -31,16 +31,24 @@ class OutputFolder:
         path = self.path / name
         return path if path.is_file() and files_digest([path]) == content else None
 
+    def wrote(self, path: Path) -> bool:
+        """Whether `path` is one of the ledger's files, edited or not."""
+        path, folder = path.resolve(), self.path.resolve()
+        return path.is_relative_to(folder) and path.relative_to(folder).as_posix() in self._contents
+
     def refuse_foreign(self, name: str) -> None:
         path = self.path / name
-        if path.exists() and files_digest([path]) not in self._contents[name]:
+        if path.exists() and files_digest([path]) not in self._contents.get(name, ()):
             raise UserError(f"{path}: was made or changed by something else. Move it, or use another --output_dir.")
 
     @contextmanager
     def writing(self, name: str, job: str = "") -> Iterator[Path]:
         self.refuse_foreign(name)
         with atomic_write(self.path / name) as partial:
-            yield partial
+            try:
+                yield partial
+            except UserError as error:
+                raise UserError(str(error).replace(str(partial), str(self.path / name))) from error
             entry = [name, files_digest([partial]), job]
             with (self.path / LEDGER).open("a", encoding="ascii") as ledger:  # first, so that no file is ever unknown
                 ledger.write(f"\n{json.dumps(entry)}")

@@ -31,11 +31,15 @@ class TrainingProgress:
             trainer.add_event_handler(Events.EPOCH_COMPLETED | Events.TERMINATE, self._close_if_done)
 
     def _started(self, trainer: BudgetTrainer) -> None:
+        if trainer.should_terminate:  # a finished run, whose curves a new writer would purge
+            return
         from torch.utils.tensorboard import SummaryWriter  # slow to import, and predictions do not need it
 
         layout = "Training {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left{postfix}"
         self.bar = _bar(total=1.0, initial=trainer.progress, bar_format=layout, smoothing=0.02)
         self.curves = SummaryWriter(self.log_dir, purge_step=trainer.state.iteration + 1)
+        trainer.on_exit.callback(self.bar.close)
+        trainer.on_exit.callback(self.curves.close)
 
     def _stepped(self, trainer: BudgetTrainer) -> None:
         step, loss = trainer.state.iteration, trainer.state.output["loss"]
@@ -46,6 +50,8 @@ class TrainingProgress:
             self.curves.add_scalar("learning_rate", trainer.optimizer.param_groups[0]["lr"], step)
 
     def _validated(self, trainer: BudgetTrainer) -> None:
+        if trainer.signal:  # validation was cut short
+            return
         for name, value in self.evaluator.state.metrics.items():
             self.curves.add_scalar(name, value, trainer.state.iteration)
             self.score = f", {name} {value:.4f}"
@@ -54,7 +60,6 @@ class TrainingProgress:
         if hasattr(self, "bar") and (trainer.progress == 1 or trainer.should_terminate):
             self.bar.n = trainer.progress
             self.bar.close()
-            self.curves.close()
 
 
 class CaseProgress:

@@ -1,8 +1,10 @@
 """A training run: its folder, its task and split, and whether it starts or goes on."""
 
+import json
 import logging
 import os
 import platform
+import re
 import time
 from importlib.metadata import version
 from pathlib import Path
@@ -10,28 +12,32 @@ from typing import Any
 
 import torch
 from filelock import BaseFileLock, FileLock, Timeout
+from monai.bundle import ConfigParser
 from torch import nn
 
 from .. import __version__
+from ..data.splits import Split
 from ..data.task import Task, read_task
 from ..distributed import from_first_rank, world_size
 from ..errors import UserError
-from ..storage import digest
+from ..storage import PARTIAL, digest
 from ..validation import checked
 from .bundle import write_bundle
 from .bundle_runner import running_config
-from .locations import CARD, CHECKPOINT, LOCK, LOGS, RECORD, TASK, WEIGHTS
+from .locations import CARD, CHECKPOINT, LOCK, LOGS, RECORD, TASK, WEIGHTS, stock_preprocessing
 from .model import TrainedModel
 from .options import TrainOptions, refuse_lone_rank
-from .record import Record, read_record
+from .record import Progress, Record, read_record
 from .study import Study, as_data, study, typed_choices
+from .weights import load_state
 
 logger = logging.getLogger(__name__)
 
 PHANTOM_MINUTES = 1.5
 COMPILE_FROM = {"iterations": 10_000, "minutes": 15}  # below this, compiling costs more time than it saves
-INHERITED = {"preset", "variant", "architecture", "strides", "kernels", "patch", "slice_axis", "image_dims"}
-OWN_NAMES = {path.parts[0] for path in (TASK, WEIGHTS, CARD, CHECKPOINT, LOGS)} | {"LICENSE"}
+LOCK_SECONDS = 6  # a killed run's workers can hold its lock for five more
+OWN_NAMES = {path.parts[0] for path in (TASK, WEIGHTS, CARD, LOGS)} | {"LICENSE", CHECKPOINT.as_posix()}
+SHAPE_WEIGHTS = ("network_def", "loss", "optimizer", "average", "preprocessing", "train#augmentation")
 
 
 class Run:
@@ -41,7 +47,7 @@ class Run:
         refuse_lone_rank()
         self.options = options
         self._lock: BaseFileLock | None = None
-        self.folder, self.task, self.split, self.record = from_first_rank(self._start)
+        self.folder, self.task, self.split, self.record, self._has_checkpoint = from_first_rank(self._start)
         self.seed = self.record.seed
         self.train_data, self.val_data = ([*map(as_data, side)] for side in (self.split.train, self.split.val))
         self.log_dir = str(self.folder / LOGS)
@@ -56,26 +62,29 @@ class Run:
 
     def initial(self, network: nn.Module) -> nn.Module:
         """`network` on the device, with the weights to fine-tune if there are any."""
-        if self.options.finetune:
+        if self.options.finetune and not self._has_checkpoint:
             TrainedModel(self.options.finetune).transfer(network, self.task)
         return network.to(self.options.device)
 
-    def begin(self, network_def: dict[str, Any]) -> None:
-        """Write the bundle. Until now nothing was written, so a mistake leaves no folder that blocks the next try."""
-        if self._lock is None:
-            self._claim()
-        for leftover in self.folder.glob("*/.partial-*"):
+    def begin(self, network_def: dict[str, Any]) -> dict[str, Any] | None:
+        """Claim the folder, and return its checkpoint or else write the bundle.
+
+        Until now nothing was written, so a mistake leaves no folder that blocks the next try.
+        """
+        self._claim()
+        for leftover in [*self.folder.glob(f"{PARTIAL}*"), *self.folder.glob(f"*/{PARTIAL}*")]:
             leftover.unlink()
-        if not (self.options.resume and (self.folder / CHECKPOINT).is_file()):
-            self.record = write_bundle(
-                self.folder, self.task, self.record.model_copy(update={"network_def": network_def})
-            )
+        if (self.folder / CHECKPOINT).is_file():
+            return load_state(self.folder / CHECKPOINT, " Restore a copy, or --finetune the run into a new folder.")
+        self.record = self.record.model_copy(update={"network_def": network_def, "progress": Progress()})
+        write_bundle(self.folder, self.task, self.record)
+        return None
 
     def release(self) -> None:
         if self._lock:
             self._lock.release()
 
-    def _start(self) -> tuple[Path, Task, Any, Record]:
+    def _start(self) -> tuple[Path, Task, Split, Record, bool]:
         options = self.options
         if options.iterations and options.minutes:
             raise UserError("Give --iterations or --minutes, not both.")
@@ -84,18 +93,20 @@ class Run:
         self.folder = options.output_dir or Path("runs") / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"
         self._refuse_occupied()
         if options.resume and (self.folder / RECORD).is_file():
-            self._claim()
+            self._claim()  # only to say at once that the run is still going
+            self.release()
             found, record = self._resume(read_record(self.folder), read_task(self.folder / TASK))
         else:
             found, record = self._plan()
         logger.info(f"Plan, saved as {self.folder / TASK}:\n{found}")
-        return self.folder, found.task, found.split, record
+        return self.folder, found.task, found.split, record, (self.folder / CHECKPOINT).is_file()
 
     def _plan(self) -> tuple[Study, Record]:
         options, seed = self.options, self.options.seed or 0
         base = TrainedModel(options.finetune) if options.finetune else None
-        inherited = base.task.model_dump(include=INHERITED) if base else {}
-        found = study(options, seed, inherited | typed_choices(options))
+        config = running_config()
+        preprocessing = _own_preprocessing(config)
+        found = study(options, seed, typed_choices(options), base=base.task if base else None)
         minutes = options.minutes or (None if options.iterations or options.dataset_dir else PHANTOM_MINUTES)
         packages = {name: version(name) for name in ("monai", "torch", "numpy", "pytorch-ignite", "numba")}
         return found, Record(
@@ -109,7 +120,8 @@ class Run:
             if options.on_gpu
             else f"{torch.get_num_threads()} CPU threads",
             phantom=options.dataset_dir is None,
-            config=running_config(),
+            preprocessing=preprocessing,
+            config=config,
             learned_before=sorted(base.record.learned) if base else [],
             **_data_fields(found),
         )
@@ -119,8 +131,15 @@ class Run:
             return UserError(f"--resume: {self.folder} was started with {what}. Use a new --output_dir for a new run.")
 
         for name in ("seed", "fold", "iterations", "minutes"):
-            if getattr(self.options, name) not in (None, getattr(record, name)):
-                raise refuse(f"--{name} {getattr(record, name)}")
+            if getattr(self.options, name) not in (None, before := getattr(record, name)):
+                raise refuse(f"no --{name}" if before is None else f"--{name} {before}")
+        now, then = ConfigParser(running_config()), ConfigParser(record.config)
+        if changed := [name for name in SHAPE_WEIGHTS if now.get(name) != then.get(name)]:
+            raise refuse(f"another {' and '.join(changed)}, which is in its {RECORD}; repeat those overrides")
+        if not (self.folder / CHECKPOINT).is_file():
+            learned = TrainedModel(self.options.finetune).record.learned if self.options.finetune else set()
+            if learned != set(record.learned_before):
+                raise refuse("a --finetune that is needed again" if record.learned_before else "no --finetune")
         if record.ranks != world_size():
             raise refuse(f"{record.ranks} processes")
         if checked(Task, task.model_dump() | typed_choices(self.options), "--task: ") != task:
@@ -138,7 +157,7 @@ class Run:
         if (self.folder / LOCK).is_file():
             if not self.options.resume:
                 raise UserError(f"{self.folder} already holds a run. Add --resume True, or use a new --output_dir.")
-        elif taken := sorted(name for name in OWN_NAMES - {LOCK.parts[0]} if (self.folder / name).exists()):
+        elif taken := sorted(name for name in OWN_NAMES if (self.folder / name).exists()):
             raise UserError(
                 f"{self.folder} already holds {', '.join(taken)}, with no run to --resume. Use a new folder."
             )
@@ -149,9 +168,18 @@ class Run:
         (self.folder / LOCK).touch(exist_ok=self.options.resume)  # marks the folder as a run's for good
         self._lock = FileLock((self.folder / LOCK).with_suffix(".held"))
         try:
-            self._lock.acquire(timeout=2)
+            self._lock.acquire(timeout=LOCK_SECONDS)
         except Timeout as error:
             raise UserError(f"{self.folder} is in use by a run that is still going.") from error
+
+
+def _own_preprocessing(config: dict[str, Any]) -> Any:
+    """The config's preprocessing if it was overridden. Predictions repeat it, where only the task is known."""
+    stock = stock_preprocessing()
+    own = config.get("preprocessing", stock)
+    if others := sorted(set(re.findall(r"@(\w+)", json.dumps(own))) - {"plan", "preprocessing"}):
+        raise UserError(f"preprocessing is saved with the model, so it can refer to @plan but not to @{others[0]}.")
+    return None if own == stock else own
 
 
 def _data_fields(found: Study) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 from ignite.engine import Engine, Events
 
 from ..data.survey import survey
-from ..distributed import from_all_ranks, from_first_rank, rank
+from ..distributed import from_all_ranks, from_first_rank
 from ..errors import UserError, refuse
 from ..metrics import score_case, summarise
 from ..storage import to_json
@@ -69,14 +69,18 @@ class ScoreWriter:
     def _report(self) -> None:
         rows = sorted(from_all_ranks(self.rows), key=lambda row: row["case"])
         refuse(from_all_ranks(self.problems))
-        if rank() > 0:
-            return
+        from_first_rank(lambda: self._write(rows))
+
+    def _write(self, rows: list[dict[str, Any]]) -> None:
         choosers = len({row["case"] for row in rows if row["chose_weights"]})
         units = " and ".join(sorted({row["unit"] for row in rows}))
         summary = summarise(rows) | {"unit": units, "cases_that_chose_weights": choosers}
         with self.folder.writing(METRICS) as partial:
             partial.write_text(to_json(summary), encoding="utf-8")
-        with self.folder.writing(CASES) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        with (
+            self.folder.writing(CASES) as partial,
+            partial.open("w", newline="", encoding="utf-8", errors="backslashreplace") as file,
+        ):
             table = csv.DictWriter(file, list(rows[0]))
             table.writeheader()
             table.writerows({key: _inert(value) for key, value in row.items()} for row in rows)

@@ -42,4 +42,6 @@ def _unwrapped() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise user_error(error) or error from None
+        if mistake := user_error(error):
+            raise mistake from None
+        raise

@@ -1,9 +1,9 @@
 """From a dataset's folder to a task, a split, and every problem found on the way."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 from ..data.layouts import Case, Listing, find_dataset
@@ -66,8 +66,13 @@ def typed_choices(options: TrainOptions) -> dict[str, Any]:
     return choices | typed
 
 
-def study(options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_problem: bool = False) -> Study:
-    """Plan the task around the `fixed` keys. Problems raise one error, which `every_problem` makes complete."""
+def study(
+    options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_problem: bool = False, base: Task | None = None
+) -> Study:
+    """Plan the task around the `fixed` keys and the network of `base`, the task of a model to fine-tune.
+
+    Problems raise one error, which `every_problem` makes complete.
+    """
     most = None if every_problem else 8
     listing = list_dataset(options)
     problems = list(listing.problems)
@@ -77,11 +82,13 @@ def study(options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_prob
     problems += unreadable
     cases = [case for case in listing.cases if case.name in facts]
 
-    choices = dict(fixed)
+    choices: dict[str, Any] = (base.model_dump(include={"preset", "variant", "architecture"}) if base else {}) | dict(
+        fixed
+    )
     if options.task is None and listing.layout in TASK_OF_LAYOUT:
         choices = read_choices(shipped_tasks()[TASK_OF_LAYOUT[listing.layout]]) | choices
     preset = choose_preset(options.device, options.iterations, options.minutes) if options.dataset_dir else "tiny"
-    choices = {"name": "planned", "preset": preset, "validation_fraction": VALIDATION_FRACTION} | choices
+    choices = {"name": "planned", "preset": preset, "validation_fraction": VALIDATION_FRACTION, **choices}
     digests = {name: case.pixels for name, case in facts.items()}
     try:
         split = split_cases(cases, seed, choices["validation_fraction"], options.fold, digests=digests)
@@ -90,9 +97,9 @@ def study(options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_prob
             logger.warning(leak)
         if not split.train:
             raise UserError(f"{listing.root}: holds no labelled case to train on.")
-        task = plan(
-            choices, listing, [facts[case.name] for case in split.train + split.val], str(options.task or "task")
-        )
+        known = [facts[case.name] for case in split.train + split.val]
+        planner = partial(plan, listing=listing, facts=known, source=str(options.task or "task"))
+        task = _plan_for_network(base, choices, planner) if base else planner(choices)
     except UserError as error:
         refuse([*problems, str(error)], most)
         raise
@@ -104,3 +111,17 @@ def study(options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_prob
         problems += map_cases(lambda case: class_map(facts[case.name].labels(case.labels[0]), task), cases, "")[1]
     refuse(problems, most)
     return Study(task, split, facts)
+
+
+def _plan_for_network(base: Task, choices: dict[str, Any], planner: Callable[[dict[str, Any]], Task]) -> Task:
+    """The weights fix the network's dimensions, strides and kernels. The grid and the patch follow the new data."""
+    if (choices["preset"], choices["variant"]) != (base.preset, base.variant):
+        raise UserError(f"--finetune: the model is {base.preset} ({base.variant}). Leave the preset and variant to it.")
+    task = planner(choices)
+    if task.spatial_dims != base.spatial_dims:
+        if task.image_dims == 2 or choices.keys() & {"patch", "spacing", "slice_axis"}:
+            raise UserError(
+                f"--finetune: the model's network is {base.spatial_dims}D, and this task needs {task.spatial_dims}D."
+            )
+        choices = choices | {"slice_axis": 2 if base.spatial_dims == 2 else None}
+    return planner(base.model_dump(include={"strides", "kernels"}) | choices)

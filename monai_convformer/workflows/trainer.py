@@ -4,7 +4,7 @@ import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedTrainer
 
 from ..distributed import largest_over_ranks, rank
-from ..errors import UserError
+from ..errors import UserError, is_out_of_memory
 from ..training import TrainingStep, WeightAverage
 from ..training.memory import keep_freed_memory, step_bytes
 
@@ -44,8 +44,11 @@ class BudgetTrainer(SupervisedTrainer):
         self.iterations, self.minutes, self.seed = iterations, minutes, seed
         self.augmentation, self.average = augmentation, average
         self.seconds = 0.0
+        self.on_exit = ExitStack()  # for what handlers must close however the run ends
         self.stop_reason: str | None = None
-        self._signal, self._skipped, self._epoch_began, self._validation_took = 0, 0, 0.0, 0.0
+        self.signal = 0  # the number of one that this process has received
+        self.skipped = 0  # the latest steps in a row that had no finite gradient
+        self._epoch_began = self._validation_took = 0.0
         super().__init__(decollate=False, **kwargs)
         self.step = TrainingStep(self.network, self.loss_function, self.optimizer, self.inferer, amp, compile)
         self.add_event_handler(Events.GET_BATCH_STARTED, self._keep_time)
@@ -60,7 +63,7 @@ class BudgetTrainer(SupervisedTrainer):
 
     @property
     def diverged(self) -> bool:
-        return self._skipped >= MOST_SKIPPED_STEPS
+        return self.skipped >= MOST_SKIPPED_STEPS
 
     def snapshot(self) -> dict[str, Any]:
         parts = {name: part.state_dict() for name, part in self._stateful().items()}
@@ -77,8 +80,13 @@ class BudgetTrainer(SupervisedTrainer):
         self._clock_start: float | None = None
         if self.state.device.type == "cpu":
             keep_freed_memory()
-        with closing(self._batches()) as batches, self._noting_signals():
+        with self._noting_signals(), self.on_exit, closing(self._batches()) as batches:
             Engine.run(self, batches, self.state.max_epochs)
+
+    def stop_if_signalled(self) -> bool:
+        """Stop all ranks if any has received a signal."""
+        (number,) = largest_over_ranks([self.signal], self.state.device)
+        return self._stop_for(number)
 
     def _stateful(self) -> dict[str, Any]:
         return {
@@ -90,25 +98,36 @@ class BudgetTrainer(SupervisedTrainer):
 
     def _batches(self) -> Any:
         """One pass over the loader for the whole run: Ignite would start it again at each epoch."""
-        self.data_loader.batch_sampler.start = self.state.iteration  # type: ignore[attr-defined]
-        yield from self.data_loader
+        loader: Any = self.data_loader
+        loader.batch_sampler.start = self.state.iteration
+        batches = iter(loader)
+        try:
+            yield from batches
+        except UserError as error:  # torch puts a worker's traceback in front of the message
+            raise UserError(str(error).rpartition("UserError: ")[2].strip()) from None
+        finally:
+            # Python ends leftover workers with SIGTERM and waits for them, which is for ever: they ignore it.
+            getattr(batches, "_shutdown_workers", lambda: None)()
 
     def _keep_time(self) -> None:
         if self._clock_start is None:
             self._clock_start = time.monotonic() - self.seconds
         before = self.seconds
-        self.seconds, stop = largest_over_ranks([time.monotonic() - self._clock_start, self._signal], self.state.device)
+        self.seconds, stop = largest_over_ranks([time.monotonic() - self._clock_start, self.signal], self.state.device)
         if self.state.output is None:  # the first step of an epoch
             self._epoch_began, self._validation_took = self.seconds, self.seconds - before
         due = int(self.progress * self.state.max_epochs + 1e-9)
         too_soon = self.minutes and self.seconds - self._epoch_began < TRAINING_PER_VALIDATION * self._validation_took
         if self.diverged:
-            self._stop(f"{self._skipped} steps in a row had no finite gradient. Lower the task's learning_rate.")
-        elif stop:
-            self._stop(f"Stopped by {signal.Signals(int(stop)).name}.")
-        elif due >= self.state.epoch and (self.progress == 1 or not too_soon):
+            self._stop(f"{self.skipped} steps in a row had no finite gradient. Lower the task's learning_rate.")
+        elif not self._stop_for(stop) and due >= self.state.epoch and (self.progress == 1 or not too_soon):
             self.state.epoch, self.state.output = due, None
             self.terminate_epoch()
+
+    def _stop_for(self, number: float) -> bool:
+        if number:
+            self._stop(f"Stopped by {signal.Signals(int(number)).name}.")
+        return bool(number)
 
     def _stop(self, reason: str) -> None:
         self.stop_reason = reason
@@ -120,9 +139,11 @@ class BudgetTrainer(SupervisedTrainer):
         try:
             batch = self.augmentation({key: value.to(device, non_blocking=True) for key, value in batchdata.items()})
             loss = self.step(batch["image"], batch["label"])
-        except torch.OutOfMemoryError as error:
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
             raise UserError(f"{device} has too little memory for this training step. {LOWER_MEMORY}") from error
-        self._skipped = self._skipped + 1 if loss is None else 0
+        self.skipped = self.skipped + 1 if loss is None else 0
         self.average.update(iteration)
         self.state.output = {**batch, "loss": float("nan") if loss is None else loss}
         self.fire_event(IterationEvents.MODEL_COMPLETED)
@@ -132,18 +153,19 @@ class BudgetTrainer(SupervisedTrainer):
         """A process that outgrows main memory is killed without a word, so that is worked out beforehand."""
         loader: Any = self.data_loader
         shape = [loader.batch_sampler.batch_size, len(loader.dataset.cases.arrays(0)[0]), *loader.dataset.patch]
-        needed, free = step_bytes(self.network, shape) / 2**30, psutil.virtual_memory().available / 2**30
+        try:
+            needed, free = step_bytes(self.network, shape) / 2**30, psutil.virtual_memory().available / 2**30
+        except (RuntimeError, ValueError):  # other networks need not accept the small patch that it is measured on
+            return
         if needed > free:
-            raise UserError(
-                f"A training step needs {needed:.1f} GiB of memory; {free:.1f} are free. {LOWER_MEMORY}"
-            )
+            raise UserError(f"A training step needs {needed:.1f} GiB of memory; {free:.1f} are free. {LOWER_MEMORY}")
 
     @contextmanager
     def _noting_signals(self) -> Iterator[None]:
-        """Ctrl-C and SIGTERM take effect between two steps, when the state is whole."""
+        """Ctrl-C and SIGTERM take effect between two steps or validation cases, when the state is whole."""
 
         def note(number: int, frame: Any) -> None:
-            self._signal = number
+            self.signal = number
 
         is_main = threading.current_thread() is threading.main_thread()
         before = {number: signal.signal(number, note) for number in STOP_SIGNALS if is_main}

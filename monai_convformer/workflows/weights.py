@@ -1,6 +1,7 @@
 """Saving and loading tensors: whole, versioned, strict, and without running pickled code."""
 
 import io
+import pickle
 import zipfile
 from collections import OrderedDict
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..errors import UserError
+from ..errors import UserError, first_line
 from ..storage import atomic_write, check_format
 
 FORMAT_VERSION = 1
@@ -31,14 +32,18 @@ def save_weights(path: Path, network: nn.Module) -> None:
     save_state(path, state)
 
 
-def load_state(path: Path) -> dict[str, Any]:
+def load_state(path: Path, cure: str = "") -> dict[str, Any]:
     try:
         with zipfile.ZipFile(path) as archive:  # torch stores checksums and does not read them
             if member := archive.testzip():
                 raise ValueError(f"{member} fails its checksum")
         state = torch.load(path, map_location="cpu", weights_only=True)
+        if not isinstance(state, dict):
+            raise pickle.UnpicklingError
+    except pickle.UnpicklingError as error:  # torch's own text advises loading the file unsafely
+        raise UserError(f"{path}: holds something other than plain weights, so it is not loaded.{cure}") from error
     except Exception as error:
-        raise UserError(f"{path}: is missing, damaged or not plain weights ({str(error).splitlines()[0]}).") from error
+        raise UserError(f"{path}: is missing or damaged ({first_line(error)}).{cure}") from error
     check_format(getattr(state, "_metadata", {}).get(STAMP, {}).get("format_version"), FORMAT_VERSION, path)
     return state
 
