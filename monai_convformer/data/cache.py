@@ -4,6 +4,7 @@ import io
 import os
 import pickle
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,13 @@ from monai.transforms import Compose
 from monai.utils import ensure_tuple
 
 from ..errors import UserError, refuse
-from ..storage import atomic_write, digest, files_digest
+from ..storage import atomic_write, digest
+from .files import content_digest
 from .parallel import map_cases
 
 VERSION = "1"  # part of the key: raise it when the readers or the transforms change their results
 POINTS_PER_CLASS = 256
+DAMAGED = (OSError, ValueError, EOFError)  # what numpy raises for a missing, overwritten or shortened file
 
 
 def cache_folder(chosen: Path | None) -> Path:
@@ -46,32 +49,53 @@ class CachedCases(torch.utils.data.Dataset):
     def arrays(self, index: int) -> list[np.ndarray]:
         """The image, the class map, and the indices of equally many voxels of each class that is present."""
         try:
-            return [np.load(path, mmap_mode="r") for path in self._paths(self.keys[index])]
-        except (OSError, ValueError, EOFError) as error:
+            return self._open(self.keys[index])
+        except DAMAGED as error:
             raise UserError(
-                f"{ensure_tuple(self.data[index]['image'])[0]}: its preprocessed copy is missing or damaged. "
-                f"Delete {self.folder} and run again."
+                f"{_name(self.data[index])}: its preprocessed copy in {self.folder} was removed or damaged while in "
+                "use. Run again to have it made anew."
             ) from error
+
+    def _open(self, key: str) -> list[np.ndarray]:
+        return [np.lib.format.open_memmap(path, "r") for path in self._paths(key)]
 
     def _paths(self, key: str) -> list[Path]:
         return [self.folder / f"{key}.{part}.npy" for part in ("image", "label", "points")]
 
     def _prepare(self, case: Mapping[str, Any], transform: Compose, steps: str) -> str:
-        key = digest(steps, *(files_digest(map(Path, ensure_tuple(case[part]))) for part in ("image", "label")))
-        if not all(path.is_file() for path in self._paths(key)):
-            sample: Any = transform(case)
-            image, label = np.asarray(sample["image"], dtype=np.float16), np.asarray(sample["label"], dtype=np.uint8)
-            for path, array in zip(self._paths(key), (image, label, _class_points(label[0])), strict=True):
-                with atomic_write(path) as partial:
-                    np.save(partial, np.ascontiguousarray(array))
+        key = digest(steps, content_digest(case["image"]), content_digest(case["label"]))
+        with suppress(*DAMAGED):
+            self._open(key)
+            return key
+        sample: Any = transform(case)
+        image, label = np.asarray(sample["image"]), np.asarray(sample["label"], dtype=np.uint8)
+        if not (largest := float(np.abs(image).max())) <= float(np.finfo(np.float16).max):
+            raise UserError(
+                f"{_name(case)}: reaches {largest:g} after preprocessing, which float16 cannot hold. "
+                "End the preprocessing with a transform that normalises the intensities."
+            )
+        arrays = image.astype(np.float16), label, _class_points(label[0])
+        for path, array in zip(self._paths(key), arrays, strict=True):
+            with atomic_write(path) as partial:
+                np.save(partial, np.ascontiguousarray(array))
         return key
+
+
+def _name(case: Mapping[str, Any]) -> str:
+    return str(ensure_tuple(case["image"])[0])
 
 
 def _fingerprint(transform: object) -> bytes:
     """Pickled without the memo, which would make equal values differ by whether they are one object."""
     pickler = pickle.Pickler(buffer := io.BytesIO(), protocol=5)
     pickler.fast = True
-    pickler.dump(transform)
+    try:
+        pickler.dump(transform)
+    except (pickle.PicklingError, AttributeError, TypeError, ValueError) as error:
+        raise UserError(
+            f"The preprocessing step {type(transform).__name__} cannot be pickled, which the cache needs to tell "
+            "whether it has changed. Use a class or a function of a module in place of a lambda."
+        ) from error
     return buffer.getvalue()
 
 

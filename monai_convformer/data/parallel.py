@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+import psutil
 import torch
 from tqdm import tqdm
 
@@ -12,7 +13,8 @@ from ..errors import UserError, user_error
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
-MOST_THREADS = 8  # each holds a whole scan
+MOST_THREADS = 8
+BYTES_PER_THREAD = 2**30  # each holds a whole scan, and a 512 x 512 x 300 CT needs about this much
 
 
 def map_cases(
@@ -28,7 +30,8 @@ def map_cases(
                 return UserError(str(mistake))  # without the traceback, which holds the scan
             raise
 
-    pool = ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS))
+    room = max(1, psutil.virtual_memory().available // BYTES_PER_THREAD)
+    pool = ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS, room))
     try:
         outcomes = list(tqdm(pool.map(attempt, items), description, len(items), unit="case", delay=2, mininterval=1))
     finally:

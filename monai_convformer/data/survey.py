@@ -1,16 +1,19 @@
 """The facts about each case that planning needs, gathered in one reading and cached."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
-from ..storage import atomic_write, digest, files_digest
-from .files import Labels, Scan, is_hounsfield, read_labels, read_scan
+from ..errors import UserError
+from ..storage import atomic_write, digest
+from .files import Labels, Scan, content_digest, is_hounsfield, read_labels, read_scan
 from .grid import Axes
 from .layouts import Case
 from .parallel import map_cases
+from .task import MOST_CLASSES
 
 VERSION = "1"  # part of the cache key: raise it when the facts or the readers change
 SAMPLES = 200_000  # enough voxels for a percentile or a centre
@@ -47,9 +50,9 @@ def survey(cases: Sequence[Case], cache_dir: Path) -> tuple[dict[str, Facts], li
     """The facts by case name, and the problem with each case that could not be read."""
 
     def cached_facts(case: Case) -> tuple[str, Facts]:
-        masks = files_digest(case.labels)
-        path = cache_dir / f"{digest(VERSION, files_digest(case.images), masks)}.json"
-        if path.is_file():
+        masks = content_digest(case.labels)
+        path = cache_dir / f"{digest(VERSION, content_digest(case.images), masks)}.json"
+        with suppress(FileNotFoundError, ValidationError):  # a damaged entry is made again
             return case.name, Facts.model_validate_json(path.read_bytes())
         scan = read_scan(case.images)
         facts = _facts(scan, read_labels(case.labels, scan), masks)
@@ -62,6 +65,10 @@ def survey(cases: Sequence[Case], cache_dir: Path) -> tuple[dict[str, Facts], li
 
 
 def _facts(scan: Scan, labels: Labels, masks: str) -> Facts:
+    if len(labels.counts) > MOST_CLASSES:
+        raise UserError(
+            f"{labels.source}: holds {len(labels.counts)} values, over the limit of {MOST_CLASSES}. Is it an image?"
+        )
     axes = Axes.of(scan)
     image, values = axes.apply(scan.array), axes.apply(labels.values[None])[0]
     where = _some_foreground(values)

@@ -1,6 +1,7 @@
 """Reading scans and labels in the forms that users bring, and writing masks that overlay them."""
 
 from .conform import conform, is_hounsfield
+from .content import content_digest
 from .labels import Labels, read_labels, to_classes
 from .names import is_dicom_file, is_image_file, split_suffix
 from .read import is_dicom_series, read_scan
@@ -11,6 +12,7 @@ __all__ = [
     "Labels",
     "Scan",
     "conform",
+    "content_digest",
     "is_dicom_file",
     "is_dicom_series",
     "is_hounsfield",

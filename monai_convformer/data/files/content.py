@@ -1,0 +1,26 @@
+"""Knowing a scan by what its files hold."""
+
+from pathlib import Path
+
+from monai_convformer.storage import files_digest
+
+from .guards import reading
+from .names import META, NRRD, suffix_of
+from .read import Paths, as_paths
+from .text_headers import text_header
+
+
+def content_digest(paths: Paths) -> str:
+    """A digest of the files and of the data that they point to: two scans' .mhd or .nhdr headers can be identical."""
+    return files_digest(file for path in as_paths(paths) for file in (path, *_detached_data(path)))
+
+
+def _detached_data(path: Path) -> list[Path]:
+    if suffix_of(path) not in NRRD + META or not path.is_file():
+        return []
+    with reading(path):
+        fields, _ = text_header(path)
+        name = fields.get("elementdatafile") or fields.get("data file") or fields.get("datafile") or "LOCAL"
+        if name.upper() == "LOCAL":
+            return []
+        return [path.parent / name if (path.parent / name).is_file() else path.parent]  # a list or a pattern of files
