@@ -26,10 +26,8 @@ class Axes:
 
     @classmethod
     def of(cls, scan: Scan, slice_axis: int | None = None) -> "Axes":
-        """Volumes go to the nearest of right, anterior, superior; with `slice_axis`, slices then come first."""
-        if len(scan.shape) == 2:
-            return cls((), (0, 1))
-        towards, signs = io_orientation(scan.affine).T
+        """Pictures stay as they are, and the rest go to the nearest of RAS; with `slice_axis`, slices come first."""
+        towards, signs = io_orientation(scan.affine[:, [*range(len(scan.shape)), 3]]).T
         order = np.argsort(towards).tolist()
         if slice_axis is not None:
             thickest = thick_axis([scan.spacing[axis] for axis in order])
@@ -41,10 +39,10 @@ class Axes:
 
     def apply(self, array: np.ndarray) -> np.ndarray:
         """(channels, *spatial), as a view."""
-        return np.flip(array, [axis + 1 for axis in self.flips]).transpose(0, *(axis + 1 for axis in self.order))
+        return np.flip(array, tuple(axis + 1 for axis in self.flips)).transpose(0, *(axis + 1 for axis in self.order))
 
     def undo(self, array: np.ndarray) -> np.ndarray:
-        return np.flip(array.transpose(0, *(np.argsort(self.order) + 1)), [axis + 1 for axis in self.flips])
+        return np.flip(array.transpose(0, *(np.argsort(self.order) + 1)), tuple(axis + 1 for axis in self.flips))
 
 
 def thick_axis(spacing: Sequence[float]) -> int | None:
@@ -112,6 +110,8 @@ def _resize_across(planes: Tensor, count: int) -> Tensor:
 def _resize_planes(planes: Tensor, shape: Sequence[int]) -> Tensor:
     if planes.shape[1:] == tuple(shape):
         return planes.contiguous()
+    if shape[1] == 1 < shape[0]:  # torch's antialiasing gives a single column the value of its first row
+        return _resize_planes(planes.mT, shape[::-1]).mT
     shrinks = any(new < old for new, old in zip(shape, planes.shape[1:], strict=True))
     return F.interpolate(planes[:, None], tuple(shape), mode="bilinear", antialias=shrinks)[:, 0]
 

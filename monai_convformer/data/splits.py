@@ -60,7 +60,9 @@ def without_leaks(split: Split, digests: Mapping[str, str]) -> tuple[Split, list
         kept[side] = tuple(case for case in cases if digests[case.name] not in later)
         for case in cases:
             if twin := later.get(digests[case.name]):
-                messages.append(f"Left {case.images[0]} out of {side}: the same image is in {twin.split}, {twin.images[0]}.")
+                messages.append(
+                    f"Left {case.images[0]} out of {side}: the same image is in {twin.split}, {twin.images[0]}."
+                )
         later |= {digests[case.name]: case for case in kept[side]}
     return Split(**kept), messages
 
@@ -77,8 +79,8 @@ def _shuffled_groups(cases: Sequence[Case], seed: int, digests: Mapping[str, str
 
 
 def _draw(groups: Sequence[set[str]], target: float) -> set[str]:
-    """Take each group that brings the count nearer the target, and at least one, but never all."""
-    if len(groups) < 2:
+    """Take each group that brings the count nearer the target, and at least one if it is over 0, but never all."""
+    if len(groups) < 2 or not target:
         return set()
     val: set[str] = set()
     total = sum(map(len, groups))

@@ -22,7 +22,7 @@ Kernel = tuple[Literal[1, 3], ...]
 
 
 class Task(Checked):
-    """docs/configuration.md describes each key."""
+    """docs/planning.md describes each key."""
 
     format_version: Literal[1] = 1
     name: str
@@ -83,6 +83,8 @@ class Task(Checked):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         dims, volumes = self.spatial_dims, self.image_dims == 3
+        size = self.architecture
+        widths = (*size.widths[1:], size.encoder_width)
         rules = {
             "patch must have 2 sides for pictures and with a slice_axis, and otherwise 3": dims
             == self.image_dims - (self.slice_axis is not None),
@@ -95,12 +97,15 @@ class Task(Checked):
             f"mirror_axes must be below {dims}": all(axis < dims for axis in self.mirror_axes),
             "intensity ct needs a window of [low, high]": self.intensity != "ct"
             or (self.window is not None and self.window[0] < self.window[1]),
+            "architecture: each of heads must divide its stage's width": all(
+                heads > 0 and width % heads == 0 for width, heads in zip(widths, size.heads, strict=True)
+            ),
             "labels must start with the background, whose value is 0": next(iter(self.labels.values())) == 0,
             "labels must each have their own value": len(set(self.labels.values())) == len(self.labels),
             "label_aliases must point to values in labels": {*self.label_aliases.values()} <= {*self.labels.values()},
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:
-            raise ValueError("; ".join(broken) + ".")
+            raise ValueError("; ".join(broken) + ". A key that is left out is planned from the data.")
         return self
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_convformer.data.layouts import Case
-from monai_convformer.data.splits import leaks, split_cases
+from monai_convformer.data.splits import split_cases, without_leaks
 from monai_convformer.errors import UserError
 
 
@@ -40,7 +40,7 @@ def test_one_patient_leaves_nothing_to_validate_on():
     assert split_cases([case("a", group="p"), case("b", group="p")], 0, 0.5).names()["val"] == []
 
 
-@given(patients, st.integers(), st.floats(0, 0.99), st.randoms())
+@given(patients, st.integers(), st.floats(0.001, 0.99), st.randoms())
 def test_patients_stay_whole_and_both_sides_have_one_in_any_order(cases, seed, fraction, random):
     split = split_cases(cases, seed, fraction)
     assert split.train and split.val
@@ -76,14 +76,17 @@ def test_a_copy_ties_its_patient_to_the_original(seed):
     assert {frozenset(c.group for c in side) for side in (split.train, split.val)} == {frozenset("abc"), frozenset("d")}
 
 
-def test_leaks_name_only_copies_on_different_sides():
-    cases = [case("a"), case("b", "train"), case("c", "train"), case("d", "test"), case("e", "test")]
-    digests = {"a": "x", "b": "x", "c": "y", "d": "y", "e": "z"}
-    (message,) = leaks(cases, digests)
-    assert "train (c.png) and test (d.png)" in message
+def test_a_fraction_of_zero_trains_on_every_case():
+    assert len(split_cases(TWENTY, 0, 0).train) == 20
 
 
-def test_leaks_see_a_drawn_split():
-    split = split_cases([case("a"), case("b")], 0, 0.5)
-    assert len(leaks(split, {"a": "x", "b": "x"})) == 1
-    assert leaks(split.train + split.val, {"a": "x", "b": "x"}) == leaks(split, {"a": "x", "b": "x"})
+def test_a_copy_is_kept_only_on_the_latest_side_that_has_it():
+    sides = {"train": "abcd", "val": "ef", "test": "g"}
+    split = split_cases([case(name, side) for side, names in sides.items() for name in names], 0, 0.2)
+    kept, messages = without_leaks(split, dict(zip("abcdefg", "xxyzyzz", strict=True)))
+    assert kept.names() == {"train": ["a", "b"], "val": ["e"], "test": ["g"]}
+    assert sorted(messages) == [
+        "Left c.png out of train: the same image is in val, e.png.",
+        "Left d.png out of train: the same image is in test, g.png.",
+        "Left f.png out of val: the same image is in test, g.png.",
+    ]

@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from ...errors import UserError
+from ..files.values import spell
 from ..survey import Facts
 from ..task import MOST_CLASSES
 
@@ -40,16 +41,16 @@ def label_values(facts: Sequence[Facts], declared: Mapping[int, str]) -> dict[st
         repeated = {name for name, count in Counter(names.values()).items() if count > 1}
         return {f"{name}_{value}" if name in repeated else name: value for value, name in names.items()}
     found = [(value, part.name) for case in facts for value, part in case.structures.items()]
-    values = sorted({value for value, name in found if not name})
+    values = sorted({value for value, name in found if value > 0 and not name})  # the rest are refused by file
     if len(values) >= MOST_CLASSES:
         raise UserError(f"The masks hold {len(values)} values, over the limit of {MOST_CLASSES - 1}. Are they images?")
     if values == [1, 255] and all(case.picture and len(case.structures) <= 1 for case in facts):
         values = [255]  # two spellings of "inside"
-    labels = {"foreground" if len(values) == 1 else f"label_{value}": value for value in values}
+    labels = {"background": 0} | {"foreground" if len(values) == 1 else f"label_{spell([v])}": v for v in values}
     for value, name in found:  # 3D Slicer's segments go by name, and their values differ between files
         if name and name.casefold() not in map(str.casefold, labels):
             labels[name] = next(free for free in itertools.count(value) if free not in labels.values())
-    return {"background": 0} | labels
+    return labels
 
 
 def mirror_axes(facts: Sequence[Facts], names: Sequence[str]) -> list[int]:
@@ -63,8 +64,9 @@ def mirror_axes(facts: Sequence[Facts], names: Sequence[str]) -> list[int]:
     sided = np.zeros(dims, dtype=bool)
     for pair in gaps.values():
         sided |= np.abs(np.mean(pair, axis=0)) > np.maximum(np.std(pair, axis=0), 0.03)
+    sideways = 1 if most([case.picture for case in facts]) else 0  # a picture's rows come first
     if any(side in name.lower() for name in names for side in ("left", "right")):
-        sided[0 if dims == 3 else 1] = True
+        sided[sideways] = True
     if dims == 2 and most([case.channels for case in facts]) == 1:
-        sided[0] = True  # ultrasound and radiographs have an up and a down
+        sided[1 - sideways] = True  # ultrasound and radiographs have an up and a down
     return np.flatnonzero(~sided).tolist()

@@ -1,6 +1,7 @@
 """Filling in every key that a task file leaves open."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from .recipes import RECIPES, Recipe
 
 def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], source: str) -> Task:
     """Complete `choices`, which come from `source` and hold the preset, from the facts of the training cases."""
+    _refuse_stale_architecture(choices, source)
     task = dict(choices)
     recipe = RECIPES[task["preset"]]
     image_dims = task.setdefault("image_dims", most([len(case.shape) for case in facts]))
@@ -29,15 +31,16 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
 
     task.setdefault("channels", most([case.channels for case in facts]))
     task.setdefault("oriented", image_dims == 3 and all(case.oriented for case in facts))
-    task.setdefault("intensity", content.intensity_rule(facts, listing.modalities))
-    task.setdefault("window", content.ct_window(facts) if task["intensity"] == "ct" else None)
+    task.setdefault("intensity", "ct" if task.get("window") else content.intensity_rule(facts, listing.modalities))
+    task["window"] = (task.get("window") or content.ct_window(facts)) if task["intensity"] == "ct" else None
     if "labels" not in task:
         task["labels"] = content.label_values(facts, listing.label_names)
     whole_image = _plan_geometry(task, facts, recipe, source)
 
     dims = len(task["patch"])
-    seen = [axis for axis in range(image_dims) if axis != task["slice_axis"]]
-    mirrors = [seen.index(axis) for axis in content.mirror_axes(facts, list(task["labels"])) if axis in seen]
+    safe = content.mirror_axes(facts, list(task["labels"]))
+    seen = np.array([geometry.working_axes(case, task["slice_axis"]) for case in facts])  # stacks may lie any way
+    mirrors = np.flatnonzero(np.isin(seen, safe).all(axis=0)).tolist()
     defaults = {
         "label_aliases": {},
         "variant": "full",
@@ -52,6 +55,16 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
         "keep": "best",
     }
     return checked(Task, defaults | recipe.training | task, f"{source}: ")
+
+
+def _refuse_stale_architecture(choices: Mapping[str, Any], source: str) -> None:
+    """Editing `preset` alone in a saved task would train the old network under the new name."""
+    for name, size in PRESETS.items():
+        if choices.get("architecture") == asdict(size) and name != choices["preset"]:
+            raise UserError(
+                f"{source}: the preset is {choices['preset']}, but architecture is that of {name}. "
+                f"Remove architecture, or set the preset to {name}."
+            )
 
 
 def _plan_geometry(task: dict[str, Any], facts: Sequence[Facts], recipe: Recipe, source: str) -> bool:
