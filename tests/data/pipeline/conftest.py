@@ -1,0 +1,59 @@
+import json
+from pathlib import Path
+
+import nibabel as nib
+import numpy as np
+import pytest
+import torch
+from monai.transforms import Compose
+from PIL import Image
+
+from monai_convformer.data.layouts import Listing
+from monai_convformer.data.planning import plan
+from monai_convformer.data.survey import Facts, Structure
+from monai_convformer.data.transforms import LoadScand, NormalizeByRuled, ToScanGridd, ToWorkingGridd
+
+
+class Make:
+    """Builders of the made-up facts, tasks and files that these tests share."""
+
+    @staticmethod
+    def facts(shape, spacing=None, centres=None, thickness=12.0, names=None, **others):
+        """A case's facts, with a structure at each of `centres`, by value. Without a spacing it is a picture."""
+        structures = {
+            value: Structure(name=(names or {}).get(value), centre=centre, thickness=[thickness] * len(shape))
+            for value, centre in ({1: [0.5] * len(shape)} if centres is None else centres).items()
+        }
+        usual = {"channels": 1, "picture": spacing is None, "oriented": spacing is not None, "hounsfield": False}
+        usual |= {"pixels": "", "masks": "", "foreground_range": (100, 300)}
+        return Facts(shape=shape, spacing=spacing or [1, 1], structures=structures, **usual | others)
+
+    @staticmethod
+    def task(facts, listing=None, **choices):
+        usual = {"name": "made", "preset": "tiny", "validation_fraction": 0.2}
+        return plan(usual | choices, Listing(Path("data"), "folders", (), **listing or {}), facts, "task.json")
+
+    @staticmethod
+    def preprocessing(task):
+        return Compose([LoadScand(task), ToWorkingGridd(task), NormalizeByRuled(task)])
+
+    @staticmethod
+    def threshold(sample, score):
+        """The mask on the scan's grid of a stand-in network, whose foreground is where `score` is positive."""
+        return ToScanGridd()(sample | {"pred": torch.stack([-score, score])})["pred"][0]
+
+    @staticmethod
+    def file(path, content, spacing=(1, 1, 1), affine=None):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if path.suffix == ".json":
+            path.write_text(json.dumps(content))
+        elif path.suffix in (".png", ".tif"):
+            Image.fromarray(content).save(path)
+        else:
+            nib.save(nib.Nifti1Image(content, np.diag([*spacing, 1.0]) if affine is None else affine), path)
+        return path
+
+
+@pytest.fixture(scope="session")
+def make():
+    return Make
