@@ -1,4 +1,5 @@
 import logging
+import multiprocessing
 import shutil
 import sys
 from functools import partial
@@ -14,6 +15,7 @@ def private_process(tmp_path_factory):
     """A workflow sets up logging and error reports for its whole process. One thread matches the subprocesses."""
     threads, root = torch.get_num_threads(), logging.getLogger()
     torch.set_num_threads(1)
+    multiprocessing.set_forkserver_preload(["monai_convformer.workflows", "torch.utils.tensorboard", "torch._dynamo"])
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
         patch.setattr(sys, "excepthook", sys.excepthook)

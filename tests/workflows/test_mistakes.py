@@ -10,7 +10,7 @@ import torch
 from monai_convformer import cli
 from monai_convformer.training import TrainingStep
 from monai_convformer.workflows import run
-from tests.workflows.support import at, bundle_command, call, failure, python, write_dataset
+from tests.workflows.support import at, bundle_command, call, failure, python, read, write_dataset
 
 
 @pytest.fixture
@@ -105,6 +105,7 @@ def test_lower_case_false_is_false_at_any_depth(train, refused, copy, tmp_path):
     words = {"loss#batch": "false", "seed": "null", "network_def#_desc_": "none"}
     train(tmp_path / "run", iterations=1, **words, **at(1, lambda trainer: seen.append(trainer.loss_function.batch)))
     assert seen == [False]
+    assert read(tmp_path / "run/configs/run.json")["config"]["network_def"]["_desc_"] == "none"  # often a mode's name
 
 
 def test_too_little_main_memory_is_found_before_training(last_words, train, tmp_path, monkeypatch):

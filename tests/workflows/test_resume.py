@@ -46,7 +46,6 @@ def train_on_one_thread(options):
 @pytest.mark.parametrize("attempt", range(KILLS))
 def test_a_killed_run_resumes_to_the_same_weights(attempt, options, train, trained, tmp_path):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["monai_convformer.workflows", "torch.utils.tensorboard", "torch._dynamo"])
     chance, folder = random.Random(attempt), tmp_path / "run"
     step = 0 if attempt % 10 == 0 else chance.randrange(STEPS)
     reached = context.Event()
