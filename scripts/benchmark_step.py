@@ -1,6 +1,7 @@
 """Times a training step of the `paper` preset on a GPU beside its peers, and prints a Markdown table."""
 
 import argparse
+import gc
 from collections.abc import Callable
 from functools import partial
 
@@ -16,17 +17,19 @@ CLASSES = 8
 LAYOUTS = (torch.contiguous_format, torch.channels_last_3d)
 
 
-def time_step(
-    build: Callable[[], nn.Module], shape: list[int], layout: torch.memory_format, compile: bool = False
-) -> Timing:
+def time_step(build: Callable[[], nn.Module], shape: list[int], layout: torch.memory_format, **speed: bool) -> Timing:
     """The whole update under autocast. The memory includes the weights and the optimiser's state."""
+    gc.collect()
     torch.cuda.empty_cache()
     network = build().to("cuda", memory_format=layout)  # type: ignore[call-overload]
-    step = TrainingStep(network, DeepDiceCELoss(), make_optimizer(network, "adamw", 2e-4, 0.005), compile=compile)
+    step = TrainingStep(network, DeepDiceCELoss(), make_optimizer(network, "adamw", 2e-4, 0.005), **speed)  # type: ignore[arg-type]
     image = torch.randn(shape, device="cuda")
     label = torch.randint(CLASSES, shape, dtype=torch.uint8, device="cuda")
-    seconds = measure(partial(step, image, label), "cuda", seconds=1).seconds
-    return Timing(seconds, torch.cuda.max_memory_allocated())
+    step(image, label)  # cuDNN's search tries workspaces of any size
+    torch.cuda.reset_peak_memory_stats()
+    step(image, label)
+    peak = torch.cuda.max_memory_allocated()
+    return Timing(measure(partial(step, image, label), "cuda", seconds=1).seconds, peak)
 
 
 def main() -> None:
@@ -53,7 +56,7 @@ def main() -> None:
         "MONAI SwinUNETR, feature size 48": partial(SwinUNETR, 1, CLASSES, feature_size=48),
     }
     for name, build in peers.items():  # each in the memory layout that suits it better
-        report(name, min(time_step(build, shape, layout) for layout in LAYOUTS))
+        report(name, min(time_step(build, shape, layout, replay=False) for layout in LAYOUTS))
 
 
 if __name__ == "__main__":

@@ -19,7 +19,8 @@ def reference(tokens: Tensor, shapes: list[list[int]], weight: Tensor, bias: Ten
         if level.dim() == 4:
             out = F.conv2d(level, weight, bias, padding=padding, groups=groups)
         else:
-            out = F.conv3d(level, weight, bias, padding=padding, groups=groups)
+            # cuDNN's channels-last 3D path takes the groups one at a time, and is many times slower.
+            out = F.conv3d(level.contiguous(), weight, bias, padding=padding, groups=groups)
         outs.append(out.flatten(2).transpose(1, 2))
     return torch.cat(outs, 1).to(tokens.dtype)
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 THICK = 2.0  # no rotation through slices this many times thicker than they are fine
+WARP_KNOTS = 4  # along each axis
 
 
 def _uniform(*shape: int) -> Tensor:
@@ -29,13 +30,14 @@ class RandBatchAffined(Transform):
         mirror_axes: Sequence[int],
         rotation: float,
         zoom: float,
+        warp: float = 0.0,
         prob: float = 0.7,
     ) -> None:
         self.patch, self.mirror_axes, self.prob = tuple(patch), list(mirror_axes), prob
-        self.rotation, self.zoom = math.radians(rotation), zoom
+        self.rotation, self.zoom, self.warp = math.radians(rotation), zoom, warp
         self.spacing = torch.tensor(spacing or [1.0] * len(patch))
-        fine = self.spacing < THICK * self.spacing.min()
-        self.planes = (fine[:, None] & fine).triu(1)
+        self.fine = self.spacing < THICK * self.spacing.min()
+        self.planes = (self.fine[:, None] & self.fine).triu(1)
 
     def matrices(self, count: int) -> Tensor:
         """(count, dims, dims): from an offset in the patch to one in the input, in voxels and tensor axis order."""
@@ -47,6 +49,16 @@ class RandBatchAffined(Transform):
         in_millimetres = torch.matrix_exp(angles - angles.mT) * (scale[:, None] * signs)[:, None]
         return in_millimetres * self.spacing / self.spacing[:, None]
 
+    def _displacements(self, count: int, device: torch.device) -> Tensor:
+        """A smooth random field, in grid_sample's coordinates."""
+        dims = len(self.patch)
+        size = self.warp * _sometimes(count, self.prob)[:, None] * self.fine.flip(0)
+        knots = _uniform(count, dims, *[WARP_KNOTS] * dims) * size.view(count, dims, *[1] * dims)
+        mode = "bicubic" if dims == 2 else "trilinear"
+        return F.interpolate(knots.to(device, non_blocking=True), self.patch, mode=mode, align_corners=True).movedim(
+            1, -1
+        )
+
     def __call__(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         image, label = batch["image"].float(), batch["label"]
         matrices = self.matrices(len(image)) / (torch.tensor(image.shape[2:])[:, None] / 2)
@@ -56,6 +68,8 @@ class RandBatchAffined(Transform):
             offsets = torch.arange(side, device=image.device) - (side - 1) / 2
             along_axis = [side if other == axis else 1 for other in range(len(self.patch))]
             grid = grid + (offsets[:, None] * matrices[:, None, :, axis]).view(len(image), *along_axis, -1)
+        if self.warp:
+            grid = grid + self._displacements(len(image), image.device)
         return {
             **batch,
             "image": F.grid_sample(image, grid, "bilinear", align_corners=False),

@@ -6,6 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .precision import half_type
+from .replay import Replay
+
 LEAST_MATRIX_SIDE = 16  # thinner weights are first layers, heads and depth-wise kernels, which do better on AdamW
 
 
@@ -31,16 +34,15 @@ class Muon(torch.optim.AdamW):
     torch's own Muon takes no convolution kernels, and computes in bfloat16, which most CPUs only emulate.
     """
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._replays: dict[tuple[int, ...], Replay] = {}
+
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if group["orthogonal"]:
-                by_shape = defaultdict(list)
-                for weight in group["params"]:
-                    if weight.grad is not None:
-                        by_shape[weight.shape].append(weight)
-                for weights in by_shape.values():
-                    self._update(weights, group["lr"], group["betas"][0], group["weight_decay"])
+            if group["orthogonal"] and (weights := [w for w in group["params"] if w.grad is not None]):
+                self._update(weights, group["lr"], group["betas"][0], group["weight_decay"])
         super().step()
 
     def _update(self, weights: list[Any], rate: float, momentum: float, weight_decay: float) -> None:
@@ -50,13 +52,25 @@ class Muon(torch.optim.AdamW):
         gradients, averages = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
         torch._foreach_lerp_(averages, gradients, 1 - momentum)
         torch._foreach_lerp_(gradients, averages, momentum)  # Nesterov's look ahead
-        matrices = torch.stack(gradients).flatten(2)
-        updates = orthogonalise(matrices).reshape(-1, *weights[0].shape)
+        key = tuple(map(id, weights))
+        if weights[0].is_cuda and key not in self._replays:
+            self._replays[key] = Replay(_directions)
         torch._foreach_mul_(weights, 1 - rate * weight_decay)
-        # The factor gives the update the typical size of AdamW's, so that one learning rate serves both.
-        torch._foreach_add_(weights, updates.unbind(), alpha=-rate * 0.2 * max(matrices.shape[1:]) ** 0.5)
+        torch._foreach_add_(weights, self._replays.get(key, _directions)(*gradients), alpha=-rate)
         for weight in weights:
             weight.grad = None  # so that AdamW passes over it
+
+
+def _directions(*gradients: Tensor) -> list[Tensor]:
+    """Each gradient orthogonalised, at the typical size of AdamW's updates so that one learning rate serves both."""
+    by_shape = defaultdict(list)
+    for gradient in gradients:
+        by_shape[gradient.shape].append(gradient)
+    found = {}
+    for shape, alike in by_shape.items():
+        matrices = torch.stack(alike).flatten(2)
+        found[shape] = iter((orthogonalise(matrices) * (0.2 * max(matrices.shape[1:]) ** 0.5)).reshape(-1, *shape))
+    return [torch.empty_like(gradient).copy_(next(found[gradient.shape])) for gradient in gradients]
 
 
 def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
@@ -64,7 +78,7 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT, steps).mT
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    if x.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False):
+    if half_type(x.device) == torch.bfloat16:
         x = x.bfloat16()
     for _ in range(steps):
         gram = x @ x.mT

@@ -8,14 +8,20 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from ..distributed import is_distributed
+from ..networks import ConvFormer
+from .loss import DeepDiceCELoss
 from .precision import autocast, half_type
+from .replay import Replay
 from .shared_norm import share_statistics
 
 MOST_GRADIENT_NORM = 12.0
 
 
 class TrainingStep:
-    """Forward, backward and update, in mixed precision on a GPU and over all ranks under torchrun."""
+    """Forward, backward and update, in mixed precision on a GPU and over all ranks under torchrun.
+
+    With `replay`, one GPU records the forward and backward pass as a CUDA graph, so batches must keep their shape.
+    """
 
     def __init__(
         self,
@@ -25,6 +31,7 @@ class TrainingStep:
         inferer: Callable[..., Any] = lambda image, network: network(image),
         amp: bool = True,
         compile: bool = False,
+        replay: bool = True,
     ) -> None:
         self.parameters, self.optimizer = list(network.parameters()), optimizer
         self.dtype = half_type(self.parameters[0].device) if amp else None
@@ -33,6 +40,9 @@ class TrainingStep:
         self.backup = [buffer.clone() for buffer in self.statistics]
         if self.parameters[0].is_cuda and not torch.are_deterministic_algorithms_enabled():
             torch.backends.cudnn.benchmark = True  # every patch has one shape, so the search is paid once
+        self.gradients: Callable[..., list[Tensor]] = self._gradients
+        if replay and _is_replayable(network, loss_function):
+            self.gradients = Replay(self._gradients)
         if is_distributed():
             network = DistributedDataParallel(share_statistics(network), broadcast_buffers=False)
         self.network, self.loss_function, self.inferer = network.train(), loss_function, inferer
@@ -43,20 +53,39 @@ class TrainingStep:
     def __call__(self, image: Tensor, label: Tensor) -> float | None:
         """The loss, or None where a gradient was not finite and the network was left as it was."""
         _copy(self.backup, self.statistics)
-        self.optimizer.zero_grad()
-        with autocast(self.dtype):
-            logits = self.inferer(image, self.network)
-        loss = self.loss_function(logits, label)
-        self.scaler.scale(loss).backward()
+        loss, *gradients = self.gradients(image, label)
+        for parameter, gradient in zip(self.parameters, gradients, strict=True):
+            parameter.grad = gradient
         self.scaler.unscale_(self.optimizer)
         norm = nn.utils.clip_grad_norm_(self.parameters, MOST_GRADIENT_NORM, foreach=True)
-        value, finite = torch.stack([loss.detach(), norm.isfinite()]).tolist()  # the step's one wait for the device
+        value, finite = torch.stack([loss, norm.isfinite()]).tolist()  # the step's one wait for the device
         if finite:
             self.optimizer.step()
         else:
             _copy(self.statistics, self.backup)
         self.scaler.update()
         return value if finite else None
+
+    def _gradients(self, image: Tensor, label: Tensor) -> list[Any]:
+        """The loss, then each parameter's gradient."""
+        for parameter in self.parameters:
+            parameter.grad = None
+        with autocast(self.dtype):
+            logits = self.inferer(image, self.network)
+        loss = self.loss_function(logits, label)
+        self.scaler.scale(loss).backward()
+        return [loss.detach(), *(parameter.grad for parameter in self.parameters)]
+
+
+def _is_replayable(network: nn.Module, loss_function: Callable[..., Tensor]) -> bool:
+    """Only our own parts are known to launch the same kernels every time, and to leave the host out of it."""
+    return (
+        (type(network), type(loss_function)) == (ConvFormer, DeepDiceCELoss)
+        and next(network.parameters()).is_cuda
+        and not any(getattr(module, "checkpointing", False) for module in network.modules())
+        and not is_distributed()
+        and not torch.are_deterministic_algorithms_enabled()
+    )
 
 
 def _copy(targets: list[Tensor], sources: list[Tensor]) -> None:

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from torch import distributed as dist
@@ -11,6 +13,7 @@ from monai_convformer.training import (
     TrainingStep,
     make_optimizer,
 )
+from monai_convformer.training.replay import Replay
 
 pytestmark = pytest.mark.gpu
 
@@ -31,6 +34,35 @@ def fit(steps=40, **settings):
 
 def test_bfloat16_learns():
     assert not fit().scaler.is_enabled()
+
+
+def test_replayed_steps_equal_launched_ones():
+    def losses(replay):
+        torch.manual_seed(0)
+        network = ConvFormer(2, 1, 2, "tiny", dropout=0.1).cuda()
+        optimizer = make_optimizer(network, "muon", 1e-3, 0.01)
+        step = TrainingStep(network, DeepDiceCELoss(), optimizer, replay=replay)
+        assert isinstance(step.gradients, Replay) == replay
+        images = torch.randn(8, 2, 1, 64, 64, device="cuda")
+        images[5] = float("nan")
+        return [step(image, (image > i / 4 - 1).to(torch.uint8)) for i, image in enumerate(images)]
+
+    launched = losses(False)
+    assert [loss is None for loss in launched] == [i == 5 for i in range(8)]
+    assert losses(True) == pytest.approx(launched, rel=5e-3)
+
+
+def test_replayed_muon_equals_the_cpus():
+    def trained(device):
+        torch.manual_seed(0)
+        layer = nn.Linear(32, 48).to(device)
+        start, optimizer = layer.weight.clone(), make_optimizer(layer, "muon", 1e-2, 0.01)
+        for gradient in torch.randn(6, 48, 32):
+            layer.weight.grad = gradient.to(device)
+            optimizer.step()
+        return (layer.weight - start).cpu()
+
+    assert (trained("cuda") - trained("cpu")).norm() < 0.1 * trained("cpu").norm()
 
 
 def test_older_cards_learn_in_float16_with_a_scaler(monkeypatch):
@@ -56,6 +88,7 @@ def test_step_learns_in_an_nccl_group(tmp_path):
 @pytest.fixture
 def card_of():
     def limit(gibibytes):
+        gc.collect()
         torch.cuda.empty_cache()
         torch.cuda.set_per_process_memory_fraction(min(1.0, gibibytes * 2**30 / torch.cuda.mem_get_info()[1]))
 
@@ -79,7 +112,7 @@ def test_volume_too_large_for_the_card_is_stitched_on_the_cpu(card_of):
     from monai_convformer.workflows import WindowInferer
 
     network, image = nn.Conv3d(1, 32, 1).cuda().requires_grad_(False), torch.randn(1, 1, 256, 256, 256, device="cuda")
-    card_of(torch.cuda.memory_allocated() / 2**30 + 1.5)  # the logits take 2 GiB
-    logits = WindowInferer((64, 64, 64), overlap=0.0)(image, network)
+    card_of(1.5)  # the logits take 2 GiB
+    logits = WindowInferer((64, 64, 64), overlap=0.0, sw_batch_size=1)(image, network)
     assert logits.device.type == "cpu"
     assert torch.allclose(logits[..., -9:, :9, :9], network(image[..., -9:, :9, :9]).cpu(), atol=1e-2)
