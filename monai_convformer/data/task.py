@@ -51,6 +51,7 @@ class Task(Checked):
     mirror_axes: tuple[NonNegativeInt, ...]
     rotation: Annotated[float, Field(ge=0, le=180)]
     zoom: Share
+    warp: Share
     intensity_jitter: Share
     batch_dice: bool
     optimizer: Literal["adamw", "muon"]

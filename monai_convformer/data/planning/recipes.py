@@ -24,7 +24,7 @@ _FAST = {
     "warmup": 0.03,
     "decay_power": 1.0,
     "average": 0.99,
-    "intensity_jitter": 0.25,
+    "intensity_jitter": 0.3,
 }
 _PAPER = {
     "optimizer": "adamw",
@@ -33,7 +33,7 @@ _PAPER = {
     "warmup": 0.0,
     "decay_power": 0.9,
     "average": 0.0,
-    "intensity_jitter": 0.25,
+    "intensity_jitter": 0.3,
 }
 
 RECIPES = {
