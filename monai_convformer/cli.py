@@ -11,13 +11,13 @@ from typing import Any
 from .errors import UserError, did_you_mean
 
 COMMON = {"device": "cpu, cuda or cuda:N; by default a GPU if there is one"}
-MODEL = {"model": "a run's folder or a shipped model's name; by default isic2017"}
+MODEL = {"model": "a run's folder, or isic2017, busi, acdc or hippocampus; by default a small skin-lesion model"}
 DATASET = {
     "dataset_dir": "a folder of images and masks, a datalist or a CSV",
     "cache_dir": "where preprocessed cases are kept",
 }
 PLAN = {
-    "task": "mmwhs, isic2017, ultrasound or a task file; by default planned from the data",
+    "task": "mmwhs, mmwhs-mr, isic2017, ultrasound or a task file; by default planned from the data",
     "preset": "tiny, small or paper; by default what suits the hardware and the budget",
     "seed": "of the split and of training; by default 0",
     "fold": "0 to 4, for five-fold cross-validation",

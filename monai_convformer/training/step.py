@@ -44,7 +44,8 @@ class TrainingStep:
         if replay and _is_replayable(network, loss_function):
             self.gradients = Replay(self._gradients)
         if is_distributed():
-            network = DistributedDataParallel(share_statistics(network), broadcast_buffers=False)
+            idle_heads = not getattr(network, "deep_supervision", True)
+            network = DistributedDataParallel(share_statistics(network), find_unused_parameters=idle_heads)
         self.network, self.loss_function, self.inferer = network.train(), loss_function, inferer
         if compile:
             self.network = torch.compile(network, dynamic=False)  # type: ignore[assignment]

@@ -13,14 +13,14 @@ from ..data.planning import choose_preset, describe, plan
 from ..data.splits import Split, split_cases, without_leaks
 from ..data.survey import Facts, survey
 from ..data.task import Task, read_choices
-from ..data.transforms import LoadScand, class_map
+from ..data.transforms import LoadScand, ToWorkingGridd, class_map
 from ..errors import UserError, did_you_mean, refuse
 from .locations import shipped_tasks
 from .options import Options, TrainOptions
 
 logger = logging.getLogger(__name__)
 
-TASK_OF_LAYOUT = {"mmwhs": "mmwhs", "isic": "isic2017", "busi": "ultrasound"}
+TASK_OF_LAYOUT = {"mmwhs": "mmwhs", "mmwhs-mr": "mmwhs-mr", "isic": "isic2017", "busi": "ultrasound"}
 VALIDATION_FRACTION = 0.15
 
 
@@ -82,9 +82,8 @@ def study(
     problems += unreadable
     cases = [case for case in listing.cases if case.name in facts]
 
-    choices: dict[str, Any] = (base.model_dump(include={"preset", "variant", "architecture"}) if base else {}) | dict(
-        fixed
-    )
+    inherited = base.model_dump(include={"preset", "variant", "architecture"}) if base else {}
+    choices = {**inherited, **fixed}
     if options.task is None and listing.layout in TASK_OF_LAYOUT:
         choices = read_choices(shipped_tasks()[TASK_OF_LAYOUT[listing.layout]]) | choices
     preset = choose_preset(options.device, options.iterations, options.minutes) if options.dataset_dir else "tiny"
@@ -105,8 +104,8 @@ def study(
         raise
 
     if every_problem:
-        load = LoadScand(task)
-        problems += map_cases(lambda case: len(load(as_data(case))), cases, "Checking")[1]
+        load, resample = LoadScand(task), ToWorkingGridd(task)
+        problems += map_cases(lambda case: resample(load(as_data(case, "reference")))["grid"], cases, "Checking")[1]
     else:
         problems += map_cases(lambda case: class_map(facts[case.name].labels(case.labels[0]), task), cases, "")[1]
     refuse(problems, most)

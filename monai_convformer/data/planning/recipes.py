@@ -20,7 +20,7 @@ class Recipe:
 _FAST = {
     "optimizer": "muon",
     "learning_rate": 4e-3,
-    "weight_decay": 0.05,
+    "weight_decay": 0.2,
     "warmup": 0.03,
     "decay_power": 1.0,
     "average": 0.99,
