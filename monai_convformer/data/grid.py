@@ -1,6 +1,6 @@
 """Between a scan's own voxels and the grid that the network works on."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..errors import UserError
+from ..ops import upsampled_argmax
+from ..ops.upsampled_argmax_reference import running_argmax
 from .files import Scan
 
 MOST_WORKING_VOXELS = 2**30
@@ -30,8 +32,7 @@ class Axes:
         towards, signs = io_orientation(scan.affine[:, [*range(len(scan.shape)), 3]]).T
         order = np.argsort(towards).tolist()
         if slice_axis is not None:
-            thickest = thick_axis([scan.spacing[axis] for axis in order])
-            order.insert(0, order.pop(slice_axis if thickest is None else thickest))
+            order.insert(0, order.pop(thick_axis([scan.spacing[axis] for axis in order], slice_axis) or 0))
         return cls(tuple(np.flatnonzero(signs < 0).tolist()), tuple(order))
 
     def arrange(self, per_axis: Sequence[float]) -> list:
@@ -45,9 +46,9 @@ class Axes:
         return np.flip(array.transpose(0, *(np.argsort(self.order) + 1)), tuple(axis + 1 for axis in self.flips))
 
 
-def thick_axis(spacing: Sequence[float]) -> int | None:
+def thick_axis(spacing: Sequence[float], otherwise: int | None = None) -> int | None:
     *_, second, largest = np.argsort(spacing)
-    return int(largest) if spacing[largest] >= THICK * spacing[second] else None
+    return int(largest) if spacing[largest] >= THICK * spacing[second] else otherwise
 
 
 @dataclass(frozen=True)
@@ -76,21 +77,27 @@ class Grid:
         return cls(axes, tuple(sides), shape)
 
     def image_to_working(self, array: np.ndarray) -> Tensor:
-        return torch.stack([resize(_floats(channel), self.shape) for channel in self.axes.apply(array)])
+        return torch.stack([_resize_as_stored(channel, self.shape) for channel in self.axes.apply(array)])
 
     def classes_to_working(self, classes: np.ndarray) -> Tensor:
         """Each class is resized as an image, since picking the nearest voxel would shift and roughen it."""
-        arranged = torch.from_numpy(self.axes.apply(classes).copy())
+        arranged = self.axes.apply(classes)
         if self.shape == self.scan_shape:
-            return arranged
-        return _argmax(resize((arranged[0] == index).float(), self.shape) for index in range(int(arranged.max()) + 1))
+            return torch.from_numpy(arranged.copy())
+        present = (_resize_as_stored(arranged[0] == index, self.shape) for index in range(int(classes.max()) + 1))
+        return running_argmax(present)[None]
 
     def logits_to_scan(self, logits: Tensor) -> np.ndarray:
-        """The class map (1, *shape) on the scan's own voxels, with one class in memory at a time."""
+        """The class map (1, *shape) on the scan's own voxels."""
         if logits.shape[1:] != self.shape:
             raise ValueError(f"Logits of {tuple(logits.shape[1:])} are off the working grid, {self.shape}.")
-        classes = _argmax(resize(channel.float(), self.scan_shape) for channel in logits)
-        return self.axes.undo(classes.cpu().numpy())
+        coarse = tuple(map(min, self.shape, self.scan_shape))
+        scores = self.axes.undo(torch.stack([resize(one.float(), coarse) for one in logits]).cpu().numpy())
+        shape = [self.scan_shape[axis] for axis in np.argsort(self.axes.order)]
+        if len(shape) == 2:
+            return upsampled_argmax(_floats(scores[:, None]), [1, *shape]).numpy()
+        # Last axis outermost, as volume files have it, so that writing and scoring need not transpose.
+        return upsampled_argmax(_floats(scores.transpose(0, 3, 2, 1)), shape[::-1]).numpy().T[None]
 
 
 def resize(values: Tensor, shape: Sequence[int]) -> Tensor:
@@ -120,11 +127,7 @@ def _floats(array: np.ndarray) -> Tensor:
     return torch.from_numpy(array.astype(np.float32, order="C"))
 
 
-def _argmax(scores: Iterable[Tensor]) -> Tensor:
-    remaining = iter(scores)
-    best = next(remaining).clone()
-    classes = torch.zeros_like(best, dtype=torch.uint8)
-    for index, score in enumerate(remaining, start=1):
-        classes.masked_fill_(score > best, index)
-        torch.maximum(best, score, out=best)
-    return classes[None]
+def _resize_as_stored(array: np.ndarray, shape: Sequence[int]) -> Tensor:
+    """Resize in the order that the array has in memory: transposing a whole scan takes longer than shrinking it."""
+    order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
+    return resize(_floats(array.transpose(order)), [shape[axis] for axis in order]).permute(*np.argsort(order))

@@ -1,7 +1,8 @@
-"""Fused operators on flattened multi-level feature maps, in 2D and 3D."""
+"""Fused operators, each with a plain PyTorch reference."""
 
 from monai_convformer.ops.deformable_attention import deformable_attention
 from monai_convformer.ops.depthwise_conv import depthwise_conv
 from monai_convformer.ops.dispatch import BACKENDS
+from monai_convformer.ops.upsampled_argmax import upsampled_argmax
 
-__all__ = ["BACKENDS", "deformable_attention", "depthwise_conv"]
+__all__ = ["BACKENDS", "deformable_attention", "depthwise_conv", "upsampled_argmax"]

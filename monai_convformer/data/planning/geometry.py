@@ -22,8 +22,7 @@ def slice_axis(facts: Sequence[Facts]) -> int | None:
 
 def working_axes(case: Facts, slices: int | None) -> list[int]:
     """The axes that the network sees."""
-    thick = thick_axis(case.spacing)
-    across = None if slices is None or len(case.shape) == 2 else slices if thick is None else thick
+    across = None if slices is None or len(case.shape) == 2 else thick_axis(case.spacing, slices)
     return [axis for axis in range(len(case.shape)) if axis != across]
 
 
