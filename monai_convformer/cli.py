@@ -19,27 +19,29 @@ DATASET = {
 PLAN = {
     "task": "mmwhs, mmwhs-mr, isic2017, ultrasound or a task file; by default planned from the data",
     "preset": "tiny, small or paper; by default what suits the hardware and the budget",
+    "iterations": "the budget in steps",
+    "minutes": "the budget in minutes of training",
     "seed": "of the split and of training; by default 0",
     "fold": "0 to 4, for five-fold cross-validation",
 }
 TRAINING = {
     "output_dir": "the bundle to write; by default a new folder under runs/",
-    "iterations": "the budget in steps",
-    "minutes": "the budget in minutes of training",
     "variant": "a row of the paper's Table 4",
     "resume": "go on with the run in --output_dir",
     "checkpoint_minutes": "the time between checkpoints; by default 2",
     "finetune": "a run's folder or a shipped model to start from",
     "checkpointing": "use less memory and more time",
     "compile": "use torch.compile; by default for long runs on a GPU",
+    "val_interval": "validate after every so many of the ten epochs",
     "num_workers": "processes that cut patches",
 }
+INPUT = {"input": "files, DICOM series or folders of them", "dataset_dir": "the Model Zoo's name for --input"}
 AMP = {"amp": "mixed precision on a GPU; by default True"}
 COMMANDS = {
     "train": ("Train a model; without --dataset_dir, on a heart phantom.", DATASET | PLAN | TRAINING | AMP),
     "predict": (
         "Write a mask for each image.",
-        MODEL | {"input": "files, DICOM series or folders of them", "output_dir": "by default predictions/"} | AMP,
+        MODEL | INPUT | {"output_dir": "by default predictions/"} | AMP,
     ),
     "evaluate": ("Score a model on held-out cases.", MODEL | DATASET | {"output_dir": "by default evaluation/"} | AMP),
     "check": ("Report every problem in a dataset, or else the plan for it.", DATASET | PLAN),
@@ -78,7 +80,7 @@ def _parser() -> argparse.ArgumentParser:
             settings: dict[str, Any] = {"nargs": "?", "const": True} if option in SWITCHES else {}
             if option in PATHS:  # a Path, so that MONAI does not evaluate a name that starts with $ or @
                 settings = {"type": _path, "nargs": "+" if option == "input" else None}
-            required = (name, option) in {("predict", "input"), ("check", "dataset_dir")}
+            required = (name, option) == ("check", "dataset_dir")
             command.add_argument(f"--{option}", help=text, required=required, **settings)
     return parser
 

@@ -5,6 +5,8 @@ from difflib import get_close_matches
 
 import torch
 
+MOST_SHOWN = 8  # problems in one message
+
 
 class UserError(ValueError):
     """A problem with a file or an option. The message names it and the cure, and is shown without a traceback."""
@@ -32,7 +34,7 @@ def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
 
-def refuse(problems: Sequence[str], most: int | None = 8) -> None:
+def refuse(problems: Sequence[str], most: int | None = MOST_SHOWN) -> None:
     """Raise one error that lists the problems of a dataset, if there are any."""
     lines = list(dict.fromkeys(problems))
     if most is not None and len(lines) > most:

@@ -13,6 +13,7 @@ import torch
 from monai.transforms import Compose
 from monai.utils import ensure_tuple
 
+from ..distributed import rank, world_size
 from ..errors import UserError, refuse
 from ..storage import atomic_write, digest
 from .files import content_digest
@@ -36,8 +37,11 @@ class CachedCases(torch.utils.data.Dataset):
     def __init__(self, data: Sequence[Mapping[str, Any]], transform: Compose, cache_dir: Path) -> None:
         self.data, self.folder = data, Path(cache_dir)
         steps = digest(VERSION, *map(_fingerprint, transform.flatten().transforms))
-        self.keys, problems = map_cases(lambda case: self._prepare(case, transform, steps), data, "Preparing")
+        first = len(data) * rank() // world_size()  # each rank starts elsewhere, and finds the others' cases done
+        turn = [*data[first:], *data[:first]]
+        keys, problems = map_cases(lambda case: self._prepare(case, transform, steps), turn, "Preparing")
         refuse(problems)
+        self.keys = [keys[index - first] for index in range(len(keys))]
 
     def __len__(self) -> int:
         return len(self.keys)

@@ -1,14 +1,15 @@
 """Working through a dataset's cases on several threads."""
 
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-import psutil
 import torch
 from tqdm import tqdm
 
 from ..errors import UserError, user_error
+from ..free_memory import free_bytes
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -30,8 +31,10 @@ def map_cases(
                 return UserError(str(mistake))  # without the traceback, which holds the scan
             raise
 
-    room = max(1, psutil.virtual_memory().available // BYTES_PER_THREAD)
-    pool = ThreadPoolExecutor(min(torch.get_num_threads(), MOST_THREADS, room))
+    room = max(1, free_bytes() // BYTES_PER_THREAD)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # torchrun leaves each of its processes one torch thread
+    cores = max(1, min(room, os.cpu_count() or 1) // ranks) if ranks else torch.get_num_threads()
+    pool = ThreadPoolExecutor(min(cores, MOST_THREADS, room))
     try:
         outcomes = list(tqdm(pool.map(attempt, items), description, len(items), unit="case", delay=2, mininterval=1))
     finally:

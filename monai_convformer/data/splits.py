@@ -36,8 +36,6 @@ def split_cases(
     With `fold` (0 to `folds` - 1), validate on that share of all the cases outside the test split instead.
     `digests` maps case names to a hash of their pixels. Each returned case has `split` set to its side.
     """
-    if not 0 <= validation_fraction < 1:
-        raise UserError(f"The validation fraction must be at least 0 and below 1, not {validation_fraction}.")
     cases = sorted(cases, key=lambda case: case.name)
     pool = [case for case in cases if case.split != "test"]
     groups = _shuffled_groups(pool, seed, digests or {})

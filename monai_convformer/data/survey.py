@@ -9,6 +9,7 @@ from pydantic import BaseModel, ValidationError
 
 from ..errors import UserError
 from ..storage import atomic_write, digest
+from .channels import channel_ending
 from .files import Labels, Scan, content_digest, is_hounsfield, read_labels, read_scan
 from .grid import Axes
 from .layouts import Case
@@ -36,6 +37,8 @@ class Facts(BaseModel):
     hounsfield: bool
     pixels: str  # a digest that is the same for a renamed or re-saved copy
     masks: str  # a digest of the label files
+    blank: bool  # whether the image has one value throughout
+    frame: int  # the label value that covers nearly all of the image's edge, or 0
     foreground_range: tuple[float, float] | None
     structures: dict[int, Structure]  # by stored value, without the background
 
@@ -50,11 +53,12 @@ def survey(cases: Sequence[Case], cache_dir: Path) -> tuple[dict[str, Facts], li
     """The facts by case name, and the problem with each case that could not be read."""
 
     def cached_facts(case: Case) -> tuple[str, Facts]:
-        masks = content_digest(case.labels)
-        path = cache_dir / f"{digest(VERSION, content_digest(case.images), masks)}.json"
+        # In one order, so that an image is known again however its channels are listed.
+        images, masks = sorted(case.images, key=channel_ending), content_digest(case.labels)
+        path = cache_dir / f"{digest(VERSION, content_digest(images), masks)}.json"
         with suppress(FileNotFoundError, ValidationError):  # a damaged entry is made again
             return case.name, Facts.model_validate_json(path.read_bytes())
-        scan = read_scan(case.images)
+        scan = read_scan(images)
         facts = _facts(scan, read_labels(case.labels, scan), masks)
         with atomic_write(path) as partial:
             partial.write_text(facts.model_dump_json(), encoding="utf-8")
@@ -94,6 +98,8 @@ def _facts(scan: Scan, labels: Labels, masks: str) -> Facts:
         hounsfield=is_hounsfield(scan),
         pixels=_pixel_digest(image),
         masks=masks,
+        blank=bool(image.min() == image.max()),
+        frame=_frame(values) if 0 in labels.counts else 0,
         foreground_range=tuple(np.percentile(foreground, [0.5, 99.5])) if len(foreground) else None,
         structures=structures,
     )
@@ -103,6 +109,12 @@ def _pixel_digest(image: np.ndarray) -> str:
     """Volumes go a transposed plane at a time, which is how most of them lie in memory."""
     planes = (plane for channel in image for plane in (channel.T if channel.ndim == 3 else [channel]))
     return digest(str(image.shape), *(digest(plane.astype("<f4").tobytes()) for plane in planes))
+
+
+def _frame(values: np.ndarray) -> int:
+    faces = [np.moveaxis(values, axis, 0)[end].ravel() for axis in range(values.ndim) for end in (0, -1)]
+    found, counts = np.unique(np.concatenate(faces), return_counts=True)
+    return int(found[counts.argmax()]) if counts.max() > 0.9 * counts.sum() else 0
 
 
 def _some_foreground(values: np.ndarray) -> np.ndarray:

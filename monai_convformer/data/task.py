@@ -29,6 +29,7 @@ class Task(Checked):
 
     image_dims: Literal[2, 3]
     channels: PositiveInt
+    channel_names: tuple[str, ...]
     oriented: bool
     intensity: Literal["ct", "mri", "photo"]
     window: tuple[float, float] | None
@@ -84,7 +85,7 @@ class Task(Checked):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         dims, volumes = self.spatial_dims, self.image_dims == 3
-        size = self.architecture
+        size, background = self.architecture, next(iter(self.labels.items()))
         widths = (*size.widths[1:], size.encoder_width)
         rules = {
             "patch must have 2 sides for pictures and with a slice_axis, and otherwise 3": dims
@@ -101,7 +102,9 @@ class Task(Checked):
             "architecture: each of heads must divide its stage's width": all(
                 heads > 0 and width % heads == 0 for width, heads in zip(widths, size.heads, strict=True)
             ),
-            "labels must start with the background, whose value is 0": next(iter(self.labels.values())) == 0,
+            "labels must start with the background: the value 0, or any that is named background": background[1] == 0
+            or background[0] == "background",
+            "channel_names must name every channel, or none": len(self.channel_names) in (0, self.channels),
             "labels must each have their own value": len(set(self.labels.values())) == len(self.labels),
             "label_aliases must point to values in labels": {*self.label_aliases.values()} <= {*self.labels.values()},
         }
@@ -123,7 +126,7 @@ def read_choices(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path}: a task file must hold one JSON object.")
     check_format(content.get("format_version"), FORMAT_VERSION, path)
-    if isinstance(labels := content.get("labels"), dict) and 0 not in labels.values():
+    if isinstance(labels := content.get("labels"), dict) and 0 not in labels.values() and "background" not in labels:
         content["labels"] = {"background": 0} | labels
     return checked(_PartialTask, content, f"{path}: ").model_dump(exclude_unset=True)
 

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 from monai.transforms import Transform
+from monai.utils import ensure_tuple
 from torch import Tensor
 
+from .channels import in_order
 from .files import Labels, conform, read_labels, read_scan, to_classes
 from .grid import Grid
 from .task import Task
@@ -37,10 +39,10 @@ class LoadScand(Transform):
             "hounsfield": task.intensity == "ct",
             "oriented": task.oriented,
         }
-        self.coding = _label_coding(task)
+        self.coding, self.channel_names = _label_coding(task), task.channel_names
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
-        scan = conform(read_scan(data["image"]), **self.needs)
+        scan = conform(read_scan(in_order(ensure_tuple(data["image"]), self.channel_names)), **self.needs)
         masks = data.keys() & {"label", "reference"}
         classes = {key: to_classes(read_labels(data[key], scan), **self.coding)[None] for key in masks}
         return {**data, **classes, "image": scan.array, "scan": scan}

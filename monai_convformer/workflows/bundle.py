@@ -57,10 +57,11 @@ def model_card(task: Task, record: Record) -> str:
     progress = record.progress
     cases = ", ".join(f"{len(cases)} {side}" for side, cases in record.split.items())
     score = "none" if progress.validation_dice is None else f"{progress.validation_dice:.4f}"
+    device = record.device if record.ranks == 1 else f"{record.ranks} processes, each with {record.device}"
     facts = [
         *describe(task).splitlines(),
         f"  cases    {cases}{' (generated phantoms)' if record.phantom else ''}; seed {record.seed}",
-        f"  trained  {progress.iterations} steps in {progress.minutes:.1f} minutes on {record.ranks} x {record.device}"
+        f"  trained  {progress.iterations} steps in {progress.minutes:.1f} minutes on {device}"
         + ("" if progress.finished else "; not finished"),
         f"  weights  {task.keep}, from step {progress.saved_iteration}; validation Dice on the working grid: {score}",
     ]

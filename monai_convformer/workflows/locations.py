@@ -18,12 +18,12 @@ OWN_BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE
 
 
 def stock_preprocessing() -> dict[str, Any]:
-    return read_json(OWN_BUNDLE / "configs/train.json")["preprocessing"]
+    """What predictions apply unless a model brings its own. Not train.json's, which a user may have edited."""
+    return read_json(OWN_BUNDLE / "configs/inference.json")["preprocessing"]
 
 
 def shipped_models() -> dict[str, Path]:
-    others = sorted((OWN_BUNDLE / "models").glob(f"*/{WEIGHTS.as_posix()}"))
-    return {"isic2017": OWN_BUNDLE} | {weights.parents[1].name: weights.parents[1] for weights in others}
+    return {folder.name: folder for folder in sorted((OWN_BUNDLE / "models").iterdir()) if (folder / WEIGHTS).is_file()}
 
 
 def shipped_tasks() -> dict[str, Path]:

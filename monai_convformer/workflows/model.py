@@ -18,6 +18,9 @@ from .weights import load_state, load_weights
 
 logger = logging.getLogger(__name__)
 
+# The task's keys that decide what the network is shown and what its outputs stand for.
+MEANING = ("image_dims", "channels", "channel_names", "intensity", "window", "slice_axis", "spacing", "size", "labels")
+
 
 def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
     """The untrained network that a run recorded."""
@@ -44,6 +47,7 @@ class TrainedModel:
         self.folder = _find(Path(model or bundle_root))
         self.task = read_task(self.folder / TASK)
         self.record = read_record(self.folder)
+        self.record.refuse_edited(self.task, self.folder, MEANING)
         self.weights = self.folder / WEIGHTS
 
     def load(self, network: nn.Module, device: torch.device | str) -> nn.Module:

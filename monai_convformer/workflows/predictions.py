@@ -10,20 +10,19 @@ from ignite.engine import Engine, Events
 from .. import __version__
 from ..data.files import content_digest, mask_suffix, write_mask
 from ..data.inputs import Input, find_inputs
+from ..data.outputs import OutputFolder
 from ..data.transforms import stored_values
 from ..distributed import from_all_ranks, from_first_rank
-from ..errors import UserError
+from ..errors import MOST_SHOWN, UserError
 from ..storage import digest, files_digest, to_json
 from .bundle_runner import running_config
 from .evaluator import noting_error
 from .model import TrainedModel
 from .options import PredictOptions
-from .outputs import OutputFolder
 
 logger = logging.getLogger(__name__)
 
 RESULTS = "results.json"
-MOST_ERRORS_SHOWN = 8
 
 
 class MaskWriter:
@@ -52,11 +51,12 @@ class MaskWriter:
         for index, item in enumerate(inputs):
             results.append(result := {"input": str(item.images[0])})
             with noting_error(result, item.images[0]):
-                job = digest(method, item.name, content_digest(item.images))
+                source = digest(str(item.images[0].resolve())), content_digest(item.images)
+                job = digest(method, item.name, source[1])
                 if output := self.folder.finished(job):
                     result["output"] = str(output.absolute())
                 else:
-                    data.append({"image": item.images, "name": item.name, "index": index, "job": job})
+                    data.append({"image": item.images, "name": item.name, "index": index, "job": job, "source": source})
         if skipped := sum("output" in result for result in results):
             logger.info(f"Skipping {skipped} inputs whose masks this model has already written.")
         return results, data
@@ -77,7 +77,7 @@ class MaskWriter:
                 path = self.folder.path / name
                 if path.resolve() in self.protected:
                     raise UserError(f"{path}: is an input, so no mask may replace it. Use another --output_dir.")
-                with self.folder.writing(name, case["job"]) as partial:
+                with self.folder.writing(name, case["job"], case["source"]) as partial:
                     write_mask(partial, stored_values(case["pred"][0], self.task), case["scan"])
                 case["output"] = str(path.absolute())
         self.done.append((case["index"], {key: case[key] for key in case.keys() & {"output", "error"}}))
@@ -93,5 +93,5 @@ class MaskWriter:
         errors = [result["error"] for result in self.results if "error" in result]
         summary = f"{len(self.results) - len(errors)} of {len(self.results)} masks are in {self.folder.path}"
         if errors:
-            raise UserError("\n".join([*errors[:MOST_ERRORS_SHOWN], f"{summary}; {RESULTS} there lists every input."]))
+            raise UserError("\n".join([*errors[:MOST_SHOWN], f"{summary}; {RESULTS} there lists every input."]))
         logger.info(f"{summary}.")

@@ -1,11 +1,15 @@
 """What a run notes about itself, in `configs/run.json`. It holds no path."""
 
+import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
+from ..data.task import Task
+from ..errors import UserError
 from ..storage import check_format, read_json, write_json
 from ..validation import Checked, checked
-from .locations import RECORD
+from .locations import RECORD, TASK
 
 FORMAT_VERSION = 1
 
@@ -28,6 +32,7 @@ class Record(Checked):
     ranks: int
     device: str
     phantom: bool
+    task: dict[str, Any]  # as trained: users edit task.json to pass it back
     network_def: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
     preprocessing: Any = None  # only where it was overridden
     progress: Progress = Progress()
@@ -39,6 +44,16 @@ class Record(Checked):
     @property
     def learned(self) -> set[str]:
         return {*self.split["train"].values(), *self.learned_before}
+
+    def refuse_edited(self, task: Task, bundle: Path, keys: Iterable[str]) -> None:
+        """Weights fit the task that they were trained with. Classes may be renamed."""
+        now, then = (
+            keyed | {"labels": [*keyed["labels"].values()]} for keyed in (task.model_dump(mode="json"), self.task)
+        )
+        if edited := [f"{key} was {json.dumps(self.task[key])}" for key in keys if now[key] != then[key]]:
+            raise UserError(
+                f"{bundle / TASK}: was edited after training: {'; '.join(edited)}. Restore it and edit a copy."
+            )
 
     def save(self, bundle: Path) -> None:
         write_json(bundle / RECORD, self.model_dump(mode="json"))

@@ -108,6 +108,7 @@ class Run:
         preprocessing = _own_preprocessing(config)
         found = study(options, seed, typed_choices(options), base=base.task if base else None)
         minutes = options.minutes or (None if options.iterations or options.dataset_dir else PHANTOM_MINUTES)
+        threads = f"{torch.get_num_threads()} CPU threads"
         packages = {name: version(name) for name in ("monai", "torch", "numpy", "pytorch-ignite", "numba")}
         return found, Record(
             versions={"monai-convformer": __version__, "python": platform.python_version(), **packages},
@@ -116,10 +117,9 @@ class Run:
             iterations=None if minutes else options.iterations or found.task.iterations,
             minutes=minutes,
             ranks=world_size(),
-            device=torch.cuda.get_device_name(options.device)
-            if options.on_gpu
-            else f"{torch.get_num_threads()} CPU threads",
+            device=torch.cuda.get_device_name(options.device) if options.on_gpu else threads,
             phantom=options.dataset_dir is None,
+            task=found.task.model_dump(mode="json"),
             preprocessing=preprocessing,
             config=config,
             learned_before=sorted(base.record.learned) if base else [],
@@ -130,6 +130,7 @@ class Run:
         def refuse(what: str) -> UserError:
             return UserError(f"--resume: {self.folder} was started with {what}. Use a new --output_dir for a new run.")
 
+        record.refuse_edited(task, self.folder, Task.model_fields)
         for name in ("seed", "fold", "iterations", "minutes"):
             if getattr(self.options, name) not in (None, before := getattr(record, name)):
                 raise refuse(f"no --{name}" if before is None else f"--{name} {before}")
@@ -185,6 +186,6 @@ def _own_preprocessing(config: dict[str, Any]) -> Any:
 def _data_fields(found: Study) -> dict[str, Any]:
     sides = found.split.names()
     return {
-        "data": digest(*(found.facts[name].pixels + found.facts[name].masks for name in sorted(found.facts))),
+        "data": digest(*(f"{case.pixels}{case.masks}{case.spacing}" for _, case in sorted(found.facts.items()))),
         "split": {side: {name: found.facts[name].pixels for name in names} for side, names in sides.items()},
     }

@@ -7,6 +7,8 @@ from typing import Any
 
 from ignite.engine import Engine, Events
 
+from ..data.outputs import OutputFolder
+from ..data.planning import label_conflicts
 from ..data.survey import survey
 from ..distributed import from_all_ranks, from_first_rank
 from ..errors import UserError, refuse
@@ -14,7 +16,6 @@ from ..metrics import score_case, summarise
 from ..storage import to_json
 from .model import TrainedModel
 from .options import PredictOptions
-from .outputs import OutputFolder
 from .study import as_data, list_dataset
 
 logger = logging.getLogger(__name__)
@@ -30,7 +31,7 @@ def held_out_cases(options: PredictOptions, model: TrainedModel) -> list[dict[st
 
     def choose() -> list[dict[str, Any]]:
         listing = list_dataset(options)
-        refuse(listing.problems)
+        refuse([*listing.problems, *label_conflicts(model.task.labels, listing)])
         cases = [case for case in listing.cases if case.split == "test"] or listing.cases
         facts, problems = survey(cases, options.cache)
         refuse(problems)
@@ -84,7 +85,7 @@ class ScoreWriter:
             table = csv.DictWriter(file, list(rows[0]))
             table.writeheader()
             table.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
-        logger.info(f"{_table(summary)}\nDistances are in {units}. All scores are in {self.folder.path / METRICS}.")
+        logger.info(f"{_table(summary)}\nUnit of distances: {units}. All scores are in {self.folder.path / METRICS}.")
         if choosers:
             logger.info(f"{choosers} of these cases chose the weights in validation, so the scores are optimistic.")
 

@@ -14,7 +14,7 @@ from ..data.splits import Split, split_cases, without_leaks
 from ..data.survey import Facts, survey
 from ..data.task import Task, read_choices
 from ..data.transforms import LoadScand, ToWorkingGridd, class_map
-from ..errors import UserError, did_you_mean, refuse
+from ..errors import MOST_SHOWN, UserError, did_you_mean, refuse
 from .locations import shipped_tasks
 from .options import Options, TrainOptions
 
@@ -73,7 +73,7 @@ def study(
 
     Problems raise one error, which `every_problem` makes complete.
     """
-    most = None if every_problem else 8
+    most = None if every_problem else MOST_SHOWN
     listing = list_dataset(options)
     problems = list(listing.problems)
     if not every_problem:
@@ -88,7 +88,8 @@ def study(
         choices = read_choices(shipped_tasks()[TASK_OF_LAYOUT[listing.layout]]) | choices
     preset = choose_preset(options.device, options.iterations, options.minutes) if options.dataset_dir else "tiny"
     choices = {"name": "planned", "preset": preset, "validation_fraction": VALIDATION_FRACTION, **choices}
-    digests = {name: case.pixels for name, case in facts.items()}
+    # Blank slices are alike in every patient, and say nothing about who is who.
+    digests = {name: name if case.blank else case.pixels for name, case in facts.items()}
     try:
         split = split_cases(cases, seed, choices["validation_fraction"], options.fold, digests=digests)
         split, leaks = without_leaks(split, digests)
@@ -96,6 +97,10 @@ def study(
             logger.warning(leak)
         if not split.train:
             raise UserError(f"{listing.root}: holds no labelled case to train on.")
+        if choices["validation_fraction"] and not split.val:
+            logger.warning(
+                "There is no validation, since all cases share a patient or an image. The last weights are kept."
+            )
         known = [facts[case.name] for case in split.train + split.val]
         planner = partial(plan, listing=listing, facts=known, source=str(options.task or "task"))
         task = _plan_for_network(base, choices, planner) if base else planner(choices)

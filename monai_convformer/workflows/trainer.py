@@ -8,13 +8,13 @@ from contextlib import ExitStack, closing, contextmanager
 from typing import Any
 
 import numpy as np
-import psutil
 import torch
 from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedTrainer
 
 from ..distributed import largest_over_ranks, rank
 from ..errors import UserError, is_out_of_memory
+from ..free_memory import free_bytes
 from ..training import TrainingStep, WeightAverage
 from ..training.memory import keep_freed_memory, step_bytes
 
@@ -154,7 +154,7 @@ class BudgetTrainer(SupervisedTrainer):
         loader: Any = self.data_loader
         shape = [loader.batch_sampler.batch_size, len(loader.dataset.cases.arrays(0)[0]), *loader.dataset.patch]
         try:
-            needed, free = step_bytes(self.network, shape) / 2**30, psutil.virtual_memory().available / 2**30
+            needed, free = step_bytes(self.network, shape) / 2**30, free_bytes() / 2**30
         except (RuntimeError, ValueError):  # other networks need not accept the small patch that it is measured on
             return
         if needed > free:

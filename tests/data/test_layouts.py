@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monai_convformer.data.layouts import find_dataset
+from monai_convformer.data.outputs import OutputFolder
 from monai_convformer.errors import UserError
 
 
@@ -125,7 +126,7 @@ LAYOUTS = {
     "brats": (
         "folders",
         [
-            (BRATS.format(grade, p), f"{grade}/{p}/{p}_seg.nii.gz", f"{grade}/{p}", None, p)
+            (BRATS.format(grade, p), f"{grade}/{p}/{p}_seg.nii.gz", f"{grade}/{p}", None, p.lower())
             for grade, p in [("HGG", "Brats18_2013_2_1"), ("LGG", "Brats18_2013_0_1")]
         ],
         [],
@@ -260,6 +261,91 @@ def test_missing_files_never_shift_the_pairs(tmp_path_factory, present, patterns
     whole = {name: tuple(p.format(name) for p in patterns) for name, has in present.items() if has == "both"}
     assert {case.name: files(case, root) for case in listing.cases} == whole
     assert len(listing.problems) == len(present) - len(whole)
+
+
+def labelled(root, stems):
+    return find_dataset(touch(root, *(f"{stem}{ending}.png" for stem in stems.split() for ending in ("", "_mask"))))
+
+
+def each(pattern, numbers):
+    return "".join(f"{pattern.format(number)} " for number in numbers)
+
+
+@pytest.mark.parametrize(
+    ("stems", "groups"),
+    [
+        ("ED_patient01 ES_Patient01 ES_patient02", "patient01 patient01 patient02"),
+        ("slice003_patient01 slice004_patient01", "patient01 patient01"),
+        ("cohort1/p001/a cohort1/p001/b cohort2/p002/a", "p001 p001 p002"),
+        (each("ward1/k{}/a", range(5)) + "ward2/k5/a", each("k{}", range(6))),
+        ("case0005_slice012 case0005_slice013 case0006_slice012", "case0005 case0005 case0006"),
+        ("P001_ED P001_ES P002_ED", "p001 p001 p002"),
+        ("case2001/a case2001/b case2002/a", "case2001 case2001 case2002"),
+        (each("k{}/a", range(1978, 1983)), each("k{}", range(1978, 1983))),
+        (each("k{0}/case_{0}", range(5)), each("k{}", range(5))),
+        (each("ISIC{}/a", range(2016, 2021)), "- - - - -"),
+        ("p53_1 p53_2", "- -"),
+        ("ID_0a1 ID_1b2 a_p1 a_p2", "- - - -"),
+    ],
+)
+def test_patients_are_read_from_names(tmp_path, stems, groups):
+    assert [case.group or "-" for case in labelled(tmp_path, stems).cases] == groups.split()
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "leaks"),
+    [
+        ("patient1/a patient2/a patient4/a", "patient1/a patient2/a", 0),
+        ("case1 case2", "case1", 0),
+        (each("p{}/a", range(1, 7)), "p1/b p2/b", 0),
+        ("cohort1/p007/a", "cohort2/p007/a", 0),
+        ("leeds_patient7", "york_patient7", 0),
+        ("patient7_siteA", "patient7_siteB", 0),
+        ("patient1/a patient2/a patient3/a", "patient2/a", 1),
+        ("patient1/a patient2/a patient3/a", "patient1/a patient9/a", 1),
+        ("ED_patient7", "ES_patient7", 1),
+        (each("slice1_case{}", range(3)), each("slice2_case{}", range(3)), 3),
+    ],
+)
+@pytest.mark.parametrize("separator", "/_")
+def test_a_number_in_two_splits_is_refused_unless_it_may_be_two_people(tmp_path, train, test, leaks, separator):
+    separator = "/" if "/" in train else separator
+    stems = each(f"train{separator}{{}}", train.split()) + each(f"test{separator}{{}}", test.split())
+    listing = labelled(tmp_path, stems)
+    assert len(listing.problems) == leaks
+    assert "'patient' column" in (listing.problems or listing.notes)[-1]
+
+
+@pytest.mark.parametrize(
+    ("stems", "splits"),
+    [
+        ("other test_001 train_001 val001", [None, "test", "train", "val"]),
+        ("contest_1 test_1 test_2", [None, None, None]),
+        ("train/test_1 val/train_1", ["train", "val"]),
+    ],
+)
+def test_file_names_give_the_splits_where_folders_do_not(tmp_path, stems, splits):
+    assert [case.split for case in labelled(tmp_path, stems).cases] == splits
+
+
+def test_images_named_for_a_split_without_masks_are_left_out(tmp_path):
+    listing = find_dataset(touch(tmp_path, "images/train_1.png", "masks/train_1.png", "images/test_1.png"))
+    assert ([case.name for case in listing.cases], listing.problems) == (["train_1"], ())
+
+
+@pytest.mark.parametrize(("output", "inside"), [("scans", ""), (".", "scans/")])
+def test_predictions_are_masks_only_once_corrected(tmp_path, output, inside):
+    root = touch(tmp_path / "scans", "a.png", "b.png", "c.png")
+    for name in "abc":
+        with OutputFolder(tmp_path / output).writing(f"{inside}{name}_seg.png") as partial:
+            partial.write_text("predicted")
+    with pytest.raises(UserError, match=r"no masks.*a_seg.png and 2 more"):
+        find_dataset(root)
+    (root / "b_seg.png").write_text("corrected")
+    listing = find_dataset(touch(root, "a_mask.png"))
+    assert [files(case, root) for case in listing.cases] == [("a.png", "a_mask.png"), ("b.png", "b_seg.png")]
+    assert listing.problems == ()
+    assert [note.split(":")[0] for note in listing.notes] == ["Left out a_seg.png and 1 more", "Left out c.png"]
 
 
 def test_links_are_followed_but_not_in_circles(tmp_path):

@@ -3,6 +3,7 @@ import json
 import pytest
 
 from monai_convformer.data.layouts import find_dataset
+from monai_convformer.data.outputs import OutputFolder
 from monai_convformer.errors import UserError
 
 
@@ -44,7 +45,7 @@ def summary(listing):
         "x/Zoe\u0308, 2.png;y/1.png;Valid;08\r\n;;;\r\n",
         "Our study\n\nage\tsubject\tsplit\tgt\timageFile\n5\t07\ttrain\t y/2.png \t./x/a.png\n\n"
         "6\t08\tval\ty/1.png\tx/Zoë, 2.png",
-        'sep=,\rimage, label, split, group,,\rx/a.png, y/2.png, train, 07,,\r"x/Zoë, 2.png", y/1.png, val, 08\r',
+        'sep=,\rimage, label, split, pid,,\rx/a.png, y/2.png, train, 07,,\r"x/Zoë, 2.png", y/1.png, val, 08\r',
     ],
 )
 def test_a_csv_as_spreadsheets_save_it(read, text):
@@ -94,6 +95,43 @@ def test_names_hold_no_absolute_path(read, tmp_path):
 )
 def test_a_faulty_row_is_a_problem(read, text, words):
     assert words in " ".join(read(text).problems)
+
+
+def test_names_come_from_the_images_alone(read, tmp_path):
+    assert [case.name for case in read("image,label\nx/a.png,y/1.png\nx/b.png,y/2.png").cases] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("header", "cells", "groups", "noted"),
+    [
+        ("group,patient_id", "{cohort},{person}", 12, False),
+        ("patient_name,PatientID", "{cohort},{person}", 12, False),
+        ("case_id,subject", "{scan},{person}", 12, False),
+        ("group,case_id", "{cohort},{person}", 12, False),
+        ("case_id,group", "{scan},{person}", 12, False),
+        ("pid", "{person}", 12, False),
+        ("patient_name", "{person}", 12, False),
+        ("patient", "{cohort}", 2, False),
+        ("case_id", "{scan}", 6, False),
+        ("group", "{cohort}", 6, True),
+    ],
+)
+def test_the_surest_column_gives_the_patient_or_else_the_names_do(read, tmp_path, header, cells, groups, noted):
+    lines = [f"image,label,{header}"]
+    for scan in range(24):
+        names = [f"patient{scan // 4}_{scan}{ending}.png" for ending in ("", "_mask")]
+        for name in names:
+            (tmp_path / name).touch()
+        lines.append(",".join([*names, cells.format(scan=scan, person=scan // 2, cohort="ab"[scan // 12])]))
+    listing = read("\n".join(lines))
+    assert (len({group for *_, group in summary(listing)}), "cohorts" in " ".join(listing.notes)) == (groups, noted)
+
+
+def test_a_listed_prediction_is_no_label(read, tmp_path):
+    with OutputFolder(tmp_path / "y").writing("b_seg.png") as partial:
+        partial.write_text("predicted")
+    listing = read("image,label\nx/a.png,y/1.png\nx/b.png,y/b_seg.png")
+    assert summary(listing) == [(["a.png"], ["1.png"], None, None)] and "y/b_seg.png" in listing.notes[0]
 
 
 def test_a_datalist(read):

@@ -179,3 +179,17 @@ def test_a_full_disk_leaves_no_half_written_mask(predict, out, monkeypatch):
 
 def test_the_zoos_dataset_dir_works_as_the_input(predict, images):
     assert len(predict(input=None, dataset_dir=str(images))) == 3
+
+
+def test_a_second_command_keeps_the_mask_of_another_patients_namesake(trained, dataset, out, tmp_path):
+    def predict_one(patient, number):
+        (tmp_path / patient).mkdir(exist_ok=True)
+        image = shutil.copy(dataset / f"images/case{number}.png", tmp_path / patient / "image.png")
+        call("inference", model=str(trained), input=str(image), output_dir=str(out))
+        return (out / "image_seg.png").read_bytes()
+
+    first = predict_one("p1", 0)
+    assert "another image" in failure(predict_one, "p2", 1)
+    assert (out / "image_seg.png").read_bytes() == first
+    assert predict_one("moved", 0) == first
+    assert predict_one("p1", 1) != first  # the same file, acquired anew

@@ -25,14 +25,11 @@ def write_mask(path: str | Path, values: np.ndarray, image: Scan) -> None:
     values = compact(values)
     if image.is_picture and values.min() < 0:
         raise UserError(f"{path}: a PNG cannot hold the label value {values.min()}. Use values from 0 upwards.")
-    try:
-        with atomic_write(Path(path)) as partial:
-            if image.is_picture:
-                _as_picture(values).save(partial, format="PNG")
-            else:
-                _as_nifti(values, image).to_filename(partial)
-    except OSError as error:
-        raise UserError(f"{path}: cannot be written: {error.strerror or error}.") from None
+    with atomic_write(Path(path)) as partial:
+        if image.is_picture:
+            _as_picture(values).save(partial, format="PNG")
+        else:
+            _as_nifti(values, image).to_filename(partial)
 
 
 def _as_picture(values: np.ndarray) -> Image.Image:

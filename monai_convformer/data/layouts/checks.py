@@ -22,7 +22,7 @@ def uniquely_named(cases: Sequence[Case]) -> list[Case]:
 
 
 def check_cases(cases: Sequence[Case], modalities: Sequence[str], findings: Findings) -> None:
-    findings.problems += [*_shared(cases, findings), *_divided_patients(cases, findings)]
+    findings.problems += _shared(cases, findings)
     findings.problems += _odd_channel_counts(cases, modalities, findings)
     if several := [case for case in cases if len(case.labels) > 1]:
         example = findings.show(*several[0].labels)
@@ -46,14 +46,6 @@ def _shared(cases: Sequence[Case], findings: Findings) -> Iterator[str]:
         if len(users) > 1:
             others = dict.fromkeys(file for _, case in users for file in (*case.images, *case.labels) if file != path)
             yield f"{findings.show(path)}: is used more than once, with {findings.show(*others)}. Keep one pairing."
-
-
-def _divided_patients(cases: Sequence[Case], findings: Findings) -> Iterator[str]:
-    for group, members in grouped(cases, lambda case: case.group).items():
-        sides = {case.split or "train": case for case in members}
-        if group is not None and len(sides) > 1:
-            places = " and ".join(f"{side} ({findings.show(case.images[0])})" for side, case in sides.items())
-            yield f"One patient stands in {places}. Keep a patient's scans in one split."
 
 
 def _odd_channel_counts(cases: Sequence[Case], modalities: Sequence[str], findings: Findings) -> Iterator[str]:

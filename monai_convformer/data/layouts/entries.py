@@ -71,6 +71,12 @@ def describe(paths: Sequence[Path], root: Path) -> list[Entry]:
     return [_entry(path, parent[len(wrapping) :], split) for path, parent in zip(paths, parents, strict=True)]
 
 
+def side_of(name: str) -> Side | None:
+    """The split that a name gives, if it gives just one."""
+    sides = {SIDES[word.lower()] for word in _SIDE.findall(spaced(name))}
+    return sides.pop() if len(sides) == 1 else None
+
+
 def pieces(stem: str) -> Key:
     """What is left of a stem around its role words."""
     return tuple(filter(None, (piece.strip(SEPARATORS) for piece in _ROLE.split(folded(stem)))))
@@ -95,11 +101,10 @@ def _folder(name: str) -> _Folder:
     decathlon = _DECATHLON.fullmatch(name)
     text = f"{decathlon[1]} {_DECATHLON_SIDES[decathlon[2].lower()]}" if decathlon else spaced(name)
     is_mask = True if _MASK.search(text) else False if _IMAGE.search(text) else None
-    sides = {SIDES[word.lower()] for word in _SIDE.findall(text)}
     rest = name
-    if sides or is_mask is not None:
+    if _SIDE.search(text) or is_mask is not None:
         rest = "_".join(filter(None, (piece.strip(SEPARATORS) for piece in _STRUCTURE.split(text))))
-    return _Folder(name, is_mask, sides.pop() if len(sides) == 1 else None, folded(rest))
+    return _Folder(name, is_mask, side_of(text), folded(rest))
 
 
 def _entry(path: Path, parents: Sequence[str], split: Side | None) -> Entry:

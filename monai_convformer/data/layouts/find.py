@@ -3,15 +3,17 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from monai_convformer.data.layouts.checks import check_cases, uniquely_named
 from monai_convformer.data.layouts.description import label_names, modalities, read_description
-from monai_convformer.data.layouts.entries import Entry, describe
+from monai_convformer.data.layouts.entries import Entry, describe, side_of
 from monai_convformer.data.layouts.lists import Row, csv_rows, json_rows, listed_cases
-from monai_convformer.data.layouts.pairing import pair
+from monai_convformer.data.layouts.pairing import match_masks, pair
 from monai_convformer.data.layouts.patients import with_patients
+from monai_convformer.data.layouts.predicted import own_outputs
 from monai_convformer.data.layouts.records import Case, Findings, Listing
 from monai_convformer.data.layouts.walk import walk
 from monai_convformer.errors import UserError
@@ -55,8 +57,9 @@ def find_dataset(path: str | Path) -> Listing:
     else:
         raise UserError(f"{path} is not a dataset. Give a folder (unpack an archive first), a .json or a .csv list.")
     if not cases and not findings.problems:
-        raise UserError(f'{path} lists no image with a label. Each row, or entry of "training", needs both.')
-    cases, channels = uniquely_named(with_patients(cases)), modalities(description, source)
+        advice = " ".join(findings.notes) or 'Each row, or entry of "training", needs both.'
+        raise UserError(f"{path} lists no image with a label. {advice}")
+    cases, channels = uniquely_named(with_patients(cases, findings)), modalities(description, source)
     check_cases(cases, channels, findings)
     names = label_names(description, source)
     return Listing(
@@ -74,7 +77,7 @@ def _description_file(root: Path, scans: Sequence[Path]) -> Path | None:
 
 
 def _folder_cases(scans: Sequence[Path], rows: Sequence[Row], findings: Findings) -> list[Case]:
-    entries = _without_mmwhs_extras(describe(scans, findings.root), findings)
+    entries = _without_mmwhs_extras(describe(_without_predictions(scans, findings), findings.root), findings)
     findings.problems += [f"{findings.show(e.path)}: a link to a missing file." for e in entries if not e.path.exists()]
     if any(row.labels for row in rows):
         # The list decides the splits that it labels. The Decathlon's never mentions labelsTs.
@@ -87,9 +90,31 @@ def _folder_cases(scans: Sequence[Path], rows: Sequence[Row], findings: Findings
         return listed_cases(rows, findings) + pair([entry for entry in rest if entry.split not in decided], findings)
     masks = sum(entry.is_mask for entry in entries)
     if masks in (0, len(entries)):
-        found = "only masks" if masks else "images but no masks" if entries else "no images"
-        raise UserError(f"Found {found} in {findings.root}. {LOOKED_FOR}")
-    return pair(entries, findings)
+        found = "only masks" if masks else "images but no masks" if scans else "no images"
+        raise UserError(f"Found {found} in {findings.root}. {' '.join(findings.notes) or LOOKED_FOR}")
+    return pair(_with_named_splits(entries, findings), findings)
+
+
+def _without_predictions(scans: Sequence[Path], findings: Findings) -> Sequence[Path]:
+    """An image whose only mask is a prediction goes with it, so that the corrected cases can be trained on."""
+    own = own_outputs(scans, findings)
+    if not own:
+        return scans
+    matches = match_masks(describe(scans, findings.root))
+    pairs = [(image.path, mask.path) for mask, match in matches.items() if match for image in match.images]
+    waiting = {image for image, _ in pairs} - {image for image, mask in pairs if mask not in own} - own
+    findings.left_out(sorted(waiting), "the only mask is an uncorrected prediction")
+    return [scan for scan in scans if scan not in own and scan not in waiting]
+
+
+def _with_named_splits(entries: list[Entry], findings: Findings) -> list[Entry]:
+    """train_001.png beside test_001.png. One such word alone may just be what the files are called."""
+    named = [replace(entry, split=side_of(entry.stem)) for entry in entries]
+    sides = sorted({entry.split for entry in named if entry.split})
+    if len(sides) < 2 or any(entry.split for entry in entries):
+        return entries
+    findings.notes.append(f"The splits ({', '.join(sides)}) are taken from the files' names.")
+    return named
 
 
 def _without_mmwhs_extras(entries: list[Entry], findings: Findings) -> list[Entry]:

@@ -14,18 +14,29 @@ from typing import Any
 
 from monai_convformer.data.files import is_image_file, split_suffix
 from monai_convformer.data.layouts.description import read_text
-from monai_convformer.data.layouts.entries import describe
+from monai_convformer.data.layouts.entries import Entry, describe
 from monai_convformer.data.layouts.pairing import as_case, grouped, joinable
+from monai_convformer.data.layouts.predicted import own_outputs
 from monai_convformer.data.layouts.records import Case, Findings, Side
 from monai_convformer.data.layouts.words import IMAGE, MASK, MODALITY, SIDES, spaced
 from monai_convformer.errors import UserError
 
 _PATH = r"(?: ?(?:paths?|files?|file ?names?|names?))?"
+_NUMBER = r" ?(?:id|no|nr|num|number|code)"
+# The surest first.
+_PATIENT_COLUMNS = {
+    "patient": rf"(?:patient|subject|participant)(?:{_NUMBER})?|(?:p|pat|subj?) ?id",
+    "name": r"(?:patient|subject) ?name",
+    "case": rf"case{_NUMBER}",
+    "group": r"group(?: ?id)?",
+}
+# A group column with fewer values than this is more likely control and tumour than people.
+_MANY_GROUPS = 10
 _COLUMNS = {
     "label": rf"(?:\w+ )?(?:{MASK}){_PATH}(?: ?\d+)?",
     "image": rf"(?:(?:{MODALITY}) )?(?:{IMAGE}|{MODALITY}|input|channel){_PATH}(?: ?\d+| (?:{MODALITY}))?",
     "split": r"split|set|subset|partition",
-    "group": r"(?:group|patient|subject)(?: ?id)?",
+    **_PATIENT_COLUMNS,
 }
 
 
@@ -37,7 +48,7 @@ class Row:
     images: tuple[Path, ...]
     labels: tuple[Path, ...]
     split: Side | None
-    group: str | None
+    ids: Mapping[str, str]  # by the kind of column that may name the patient
 
 
 def json_rows(description: Mapping[str, Any], path: Path, findings: Findings) -> list[Row]:
@@ -81,24 +92,49 @@ def listed_cases(rows: Sequence[Row], findings: Findings) -> list[Case]:
     labelled = {None, "train"} | {row.split for row in rows if row.labels}
     findings.left_out([row.images[0] for row in rows if row.split not in labelled], "no image of that split has a mask")
     rows = [row for row in rows if row.split in labelled and _is_complete(row, findings)]
-    if any(row.group for row in rows) and (unknown := [row.where for row in rows if not row.group]):
+    own = own_outputs((path for row in rows for path in row.labels), findings)
+    rows = [row for row in rows if own.isdisjoint(row.labels)]
+    column = _patient_column(rows, findings)
+    if column and (unknown := [row.where for row in rows if column not in row.ids]):
         findings.notes.append(
             f"{unknown[0]}: no patient is given, so the case may be split from that patient's others."
         )
-    paths = list(dict.fromkeys(path for row in rows for path in (*row.images, *row.labels)))
-    top = Path(os.path.commonpath([path.parent for path in paths])) if paths else findings.root
-    entries = dict(zip(paths, describe(paths, top), strict=True))
+    # Apart, so that the folders between the images and masks that lie elsewhere stay out of the names.
+    entries = _described([p for row in rows for p in row.labels]) | _described([p for row in rows for p in row.images])
     cases = []
     for first, *repeats in grouped(rows, lambda row: row.images).values():
         images = [entries[path] for path in first.images]
         masks = [entries[path] for row in (first, *repeats) for path in row.labels]
-        if any((row.split, row.group) != (first.split, first.group) or row.labels == first.labels for row in repeats):
+        split, group = first.split, first.ids.get(column)
+        if any((row.split, row.ids.get(column)) != (split, group) or row.labels == first.labels for row in repeats):
             places = "; ".join(row.where for row in (first, *repeats))
             findings.problems.append(f"{findings.show(*first.images)} is listed more than once ({places}). Keep one.")
         elif joinable(images[0], masks, findings):
             case = as_case(images, masks, as_channels=len(images) > 1 or images[0].channel[1] == "0000")
-            cases.append(replace(case, split=first.split, group=first.group))
+            cases.append(replace(case, split=split, group=group))
     return cases
+
+
+def _described(paths: Sequence[Path]) -> dict[Path, Entry]:
+    top = Path(os.path.commonpath([path.parent for path in paths] or [Path()]))
+    return {entry.path: entry for entry in describe(paths, top)}
+
+
+def _patient_column(rows: Sequence[Row], findings: Findings) -> str:
+    """The kind of column that names the patients, or an empty string."""
+    for kind in _PATIENT_COLUMNS:
+        values = {row.images: row.ids[kind] for row in rows if kind in row.ids}.values()
+        distinct = len(set(values))
+        # A case number for each scan ties none together, where the files' names may.
+        if not values or (kind in ("case", "group") and distinct == len(values)):
+            continue
+        if kind != "group" or distinct >= _MANY_GROUPS:
+            return kind
+        findings.notes.append(
+            f"The 'group' column has only {distinct} value(s), so it is taken for cohorts and does not bind the split. "
+            "If it holds patients, name it 'patient'."
+        )
+    return ""
 
 
 def _without_descriptive_columns(header: list[str], lines: Sequence[list[str]]) -> list[str]:
@@ -136,7 +172,8 @@ def _row(
     else:
         images = tuple(file for text in values["image"] for file in _channel_files(_path(text, folder)))
         labels = tuple(_path(text, folder) for text in values["label"])
-        yield Row(where, images, labels, SIDES[side.lower()] if side else split, next(iter(values["group"]), None))
+        ids = {kind: values[kind][0] for kind in _PATIENT_COLUMNS if values[kind]}
+        yield Row(where, images, labels, SIDES[side.lower()] if side else split, ids)
 
 
 def _path(text: str, folder: Path) -> Path:

@@ -1,40 +1,126 @@
-"""Which cases belong to one patient, as far as their names tell."""
+"""Which cases belong to one patient, as far as their names tell, and whether one stands in two splits."""
 
 import re
-from collections.abc import Sequence
-from dataclasses import replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
-from monai_convformer.data.layouts.records import Case
-from monai_convformer.data.layouts.words import whole
+from monai_convformer.data.layouts.pairing import grouped
+from monai_convformer.data.layouts.records import Case, Findings
+from monai_convformer.data.layouts.words import SIDES, whole
+
+_SITES = r"site|cent(?:er|re)|hospital|cohort"
+_SCANS = r"slice|frame|phase|visit|session|ses|series|day|ed|es"
 
 _PATIENT = whole(r"(?:patient|pat|subject|subj|sub)[ _-]?\d+(?!\d)")
-_PERSONAL = re.compile(r"(?:p|id|case)[ _-]?\d+", re.IGNORECASE)
-_COLLECTION = re.compile(
-    r"(?:site|cent(?:er|re)|hospital|vendor|scanner|fold|part|batch|class|type|grade|stage|task|set|data|dataset|v)"
-    r"[ _-]?\d+|\D*(?:19|20)\d\d",
+# Weaker words. After other text, p1 is more likely a patch or a page.
+_PERSONAL = whole(r"(?:(?:case|id|pid|^p)[ _-]?\d+|p[ _-]?\d\d+)(?!\d)")
+_NOT_A_PERSON = re.compile(
+    rf"(?:{_SITES}|{_SCANS}|vendor|scanner|fold|part|batch|group|class|type|grade|stage|task|set|data|dataset|v)"
+    r"[ _-]?\d+",
     re.IGNORECASE,
 )
+_YEAR = re.compile(r"\D*(?:19[89]|20[0-3])\d")
+_SITE = whole(rf"(?:{_SITES})[ _-]?[^\W_]+")
+_SIDE = whole("|".join(SIDES))
+_SCAN = whole(rf"(?:{_SCANS})(?:[ _-]?\d+)?")
 # Fewer numbered folders than this are more likely classes or image sizes than people.
 _MANY_FOLDERS = 5
+_STATE_THEM = "To state who is who, list the cases in a CSV file with a 'patient' column."
 
 
-def with_patients(cases: Sequence[Case]) -> list[Case]:
-    """Give cases without a group theirs: `patient012` anywhere in the name, or else the outermost numbered folder."""
-    many = len(set(filter(None, map(_numbered_folder, cases)))) >= _MANY_FOLDERS
-    return [replace(case, group=case.group or _patient(case, many)) for case in cases]
+@dataclass(frozen=True)
+class _Claim:
+    """A case with its patient. Equal patients of different `origin` (siteA/p1, siteB/p1) may be two people."""
+
+    case: Case
+    origin: str = ""
+    guessed: bool = False
+
+    @property
+    def side(self) -> str:
+        return self.case.split or "train"
 
 
-def _patient(case: Case, many: bool) -> str | None:
-    if match := _PATIENT.search(case.name):
-        return case.name[: match.end()].rpartition("/")[2]
-    folder = _numbered_folder(case)
-    if folder and folder.isdigit():  # plain numbers often start again in each split
-        return "/".join(filter(None, (case.split, folder))) if many else None
-    if folder and (many or _PERSONAL.fullmatch(folder) or case.images[0].name.startswith(folder)):
-        return folder
-    return None
+def with_patients(cases: Sequence[Case], findings: Findings) -> list[Case]:
+    """Guess the groups that are not given, generously: to keep two people on one side does no harm."""
+    levels = defaultdict(set)
+    for case in cases:
+        for level, folder in enumerate(_numbered_folders(case)):
+            levels[level].add(folder)
+    # What every file is called (p53_001, p53_002) names no patient.
+    by_stem = len({match[0] for case in cases if (match := _PERSONAL.search(case.name.rpartition("/")[2]))}) > 1
+    people = {level: len(names) for level, names in levels.items() if not all(map(_YEAR.fullmatch, names))}
+    claims = [_Claim(case) if case.group else _guess(case, people, by_stem) for case in cases]
+    _check_sides([claim for claim in claims if claim.case.group], findings)
+    return [claim.case for claim in claims]
 
 
-def _numbered_folder(case: Case) -> str | None:
-    folders = (part for part in case.name.split("/") if part in case.images[0].parent.parts)
-    return next((name for name in folders if name[-1].isdigit() and not _COLLECTION.fullmatch(name)), None)
+def _guess(case: Case, people: dict[int, int], by_stem: bool) -> _Claim:
+    patient = next(_candidates(case, people, by_stem), None)
+    if patient is None:
+        return _Claim(case)
+    before = _SCAN.sub("", _SIDE.sub("", case.name.partition(patient)[0]))
+    origin = re.sub(r"[\W_]", "", "".join([before, *_SITE.findall(case.name)])).lower()
+    if patient.isdigit():  # plain numbers often start again in each split
+        patient = "/".join(filter(None, (case.split, patient)))
+    return _Claim(replace(case, group=patient.lower()), origin, guessed=True)
+
+
+def _candidates(case: Case, people: dict[int, int], by_stem: bool) -> Iterator[str]:
+    """The parts of the name that may be the patient, the surest first. `people` counts the folders at each level."""
+    yield from _PATIENT.findall(case.name)
+    for folder in _folders(case):
+        yield from _PERSONAL.findall(folder)
+    for level, folder in enumerate(_numbered_folders(case)):
+        carried = not folder.isdigit() and case.images[0].name.startswith(folder)
+        if level in people and (carried or people[level] >= _MANY_FOLDERS):
+            yield folder
+    if by_stem:
+        yield from _PERSONAL.findall(case.name.rpartition("/")[2])
+
+
+def _folders(case: Case) -> list[str]:
+    return [part for part in case.name.split("/") if part in case.images[0].parent.parts]
+
+
+def _numbered_folders(case: Case) -> list[str]:
+    return [name for name in _folders(case) if name[-1].isdigit() and not _NOT_A_PERSON.fullmatch(name)]
+
+
+def _check_sides(claims: Sequence[_Claim], findings: Findings) -> None:
+    """Refuse a patient in two splits, unless the names leave room for two people."""
+
+    def divided(among: Sequence[_Claim]) -> Iterator[dict[str, _Claim]]:
+        patients = grouped(among, lambda claim: claim.case.group).values()
+        return (sides for same in patients if len(sides := {claim.side: claim for claim in same}) > 1)
+
+    def places(sides: dict[str, _Claim]) -> str:
+        return " and ".join(f"{side} ({findings.show(claim.case.images[0])})" for side, claim in sides.items())
+
+    leaks: dict[str | None, dict[str, _Claim]] = {}
+    for kin in grouped(claims, lambda claim: claim.origin).values():
+        by_side = grouped(kin, lambda claim: claim.side)
+        for names, patients in grouped(divided(kin), frozenset).items():
+            if not _restarts([by_side[side] for side in names]):
+                leaks |= {claim.case.group: sides for sides in patients for claim in sides.values()}
+    for sides in leaks.values():
+        advice = f" {_STATE_THEM}" if any(claim.guessed for claim in sides.values()) else ""
+        findings.problems.append(f"One patient stands in {places(sides)}. Keep a patient's scans in one split.{advice}")
+    if namesakes := next(divided([claim for claim in claims if claim.case.group not in leaks]), None):
+        findings.notes.append(
+            f"Patient numbers recur, as in {places(namesakes)}. They are taken for different people, numbered anew in "
+            f"each split or cohort. {_STATE_THEM}"
+        )
+
+
+def _restarts(sides: Sequence[Sequence[_Claim]]) -> bool:
+    """Whether each split counts its guessed patients up from the same number, with few gaps."""
+    if not all(claim.guessed for side in sides for claim in side):
+        return False
+    runs = [{int(re.findall(r"\d+", f"0 {claim.case.group}")[-1]) for claim in side} for side in sides]
+    if len(set(map(min, runs))) > 1 or any(max(run) - min(run) >= 1.5 * len(run) for run in runs):
+        return False
+    # Slices dealt out at random give such runs too, but of about one length, and no name is on two sides.
+    names = [{_SIDE.sub("", claim.case.name) for claim in side} for side in sides]
+    return bool(set.intersection(*names)) or 1 < min(map(len, runs)) <= max(map(len, runs)) / 2

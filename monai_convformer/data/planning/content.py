@@ -9,6 +9,7 @@ import numpy as np
 
 from ...errors import UserError
 from ..files.values import spell
+from ..layouts import Listing
 from ..survey import Facts
 from ..task import MOST_CLASSES
 
@@ -40,17 +41,38 @@ def label_values(facts: Sequence[Facts], declared: Mapping[int, str]) -> dict[st
         names = {0: "background"} | dict(sorted(declared.items()))
         repeated = {name for name, count in Counter(names.values()).items() if count > 1}
         return {f"{name}_{value}" if name in repeated else name: value for value, name in names.items()}
+    if frame := most([case.frame for case in facts]):
+        raise UserError(
+            f"Most masks have {spell([frame])} all round their edge and 0 within, so 0 may not be the background. "
+            f'Say which is, in a file for --task: {{"labels": {{"background": {frame}, "structure": 0}}}}.'
+        )
     found = [(value, part.name) for case in facts for value, part in case.structures.items()]
     values = sorted({value for value, name in found if value > 0 and not name})  # the rest are refused by file
     if len(values) >= MOST_CLASSES:
         raise UserError(f"The masks hold {len(values)} values, over the limit of {MOST_CLASSES - 1}. Are they images?")
-    if values == [1, 255] and all(case.picture and len(case.structures) <= 1 for case in facts):
-        values = [255]  # two spellings of "inside"
+    if spelled_two_ways(facts):
+        values = [255]
     labels = {"background": 0} | {"foreground" if len(values) == 1 else f"label_{spell([v])}": v for v in values}
     for value, name in found:  # 3D Slicer's segments go by name, and their values differ between files
         if name and name.casefold() not in map(str.casefold, labels):
             labels[name] = next(free for free in itertools.count(value) if free not in labels.values())
     return labels
+
+
+def spelled_two_ways(facts: Sequence[Facts]) -> bool:
+    """Whether some masks mark the one structure with 1 and the others with 255."""
+    return {tuple(case.structures) for case in facts} - {()} == {(1,), (255,)}
+
+
+def label_conflicts(labels: Mapping[str, int], listing: Listing) -> list[str]:
+    """Classes that the dataset's own description stores under another value than the task does."""
+    ours = {name.casefold(): value for name, value in labels.items()}
+    names = Counter(name.casefold() for name in listing.label_names.values())
+    return [
+        f"{listing.root}: its dataset.json stores {name} as {value}, but the task stores it as {ours[name.casefold()]}."
+        for value, name in listing.label_names.items()
+        if names[name.casefold()] == 1 and ours.get(name.casefold(), value) != value
+    ]
 
 
 def mirror_axes(facts: Sequence[Facts], names: Sequence[str]) -> list[int]:

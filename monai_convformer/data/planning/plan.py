@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import UserError
+from ...errors import UserError, refuse
 from ...networks import PRESETS
 from ...validation import checked
+from ..channels import channel_names
 from ..layouts import Listing
 from ..survey import Facts
 from ..task import Task
@@ -30,11 +31,16 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
         raise UserError(f"{listing.root}: every training mask is empty, so there is nothing to learn.")
 
     task.setdefault("channels", most([case.channels for case in facts]))
+    names = most([channel_names(case.images) for case in listing.cases] or [()])
+    task.setdefault("channel_names", names if len(names) == task["channels"] else ())
     task.setdefault("oriented", image_dims == 3 and all(case.oriented for case in facts))
     task.setdefault("intensity", "ct" if task.get("window") else content.intensity_rule(facts, listing.modalities))
     task["window"] = (task.get("window") or content.ct_window(facts)) if task["intensity"] == "ct" else None
     if "labels" not in task:
         task["labels"] = content.label_values(facts, listing.label_names)
+        if content.spelled_two_ways(facts) and [*task["labels"].values()] == [0, 255]:
+            task.setdefault("label_aliases", {1: 255})
+    refuse(content.label_conflicts(task["labels"], listing))
     whole_image = _plan_geometry(task, facts, recipe, source)
 
     dims = len(task["patch"])

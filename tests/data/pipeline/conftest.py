@@ -25,7 +25,7 @@ class Make:
             for value, centre in ({1: [0.5] * len(shape)} if centres is None else centres).items()
         }
         usual = {"channels": 1, "picture": spacing is None, "oriented": spacing is not None, "hounsfield": False}
-        usual |= {"pixels": "", "masks": "", "foreground_range": (100, 300)}
+        usual |= {"pixels": "", "masks": "", "blank": False, "frame": 0, "foreground_range": (100, 300)}
         return Facts(shape=shape, spacing=spacing or [1, 1], structures=structures, **usual | others)
 
     @staticmethod

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -21,6 +21,7 @@ class OutputFolder:
         self.path = path
         self._contents: dict[str, set[str]] = defaultdict(set)
         self._jobs: dict[str, tuple[str, str]] = {}
+        self._sources: dict[str, Sequence[str]] = {}
         for line in (path / LEDGER).read_bytes().splitlines() if (path / LEDGER).is_file() else ():
             with suppress(ValueError):  # a crash can cut a line short
                 self._note(*json.loads(line))
@@ -33,8 +34,11 @@ class OutputFolder:
 
     def wrote(self, path: Path) -> bool:
         """Whether `path` is one of the ledger's files, edited or not."""
-        path, folder = path.resolve(), self.path.resolve()
-        return path.is_relative_to(folder) and path.relative_to(folder).as_posix() in self._contents
+        return self._name(path) in self._contents
+
+    def unchanged(self, path: Path) -> bool:
+        """Whether `path` is one of the ledger's files, and as it was written."""
+        return self.wrote(path) and files_digest([path]) in self._contents[self._name(path)]
 
     def refuse_foreign(self, name: str) -> None:
         path = self.path / name
@@ -42,18 +46,30 @@ class OutputFolder:
             raise UserError(f"{path}: was made or changed by something else. Move it, or use another --output_dir.")
 
     @contextmanager
-    def writing(self, name: str, job: str = "") -> Iterator[Path]:
+    def writing(self, name: str, job: str = "", source: Sequence[str] = ()) -> Iterator[Path]:
+        """`source` holds digests of where the input lies and of its content. With both changed, it is another scan."""
         self.refuse_foreign(name)
+        earlier = self._sources.get(name) if (self.path / name).exists() else None
+        if earlier and not set(earlier) & set(source):
+            raise UserError(
+                f"{self.path / name}: is the mask of another image of that name. "
+                "Give both as --input in one command, or use another --output_dir."
+            )
         with atomic_write(self.path / name) as partial:
             try:
                 yield partial
             except UserError as error:
                 raise UserError(str(error).replace(str(partial), str(self.path / name))) from error
-            entry = [name, files_digest([partial]), job]
+            entry = name, files_digest([partial]), job, source
             with (self.path / LEDGER).open("a", encoding="ascii") as ledger:  # first, so that no file is ever unknown
                 ledger.write(f"\n{json.dumps(entry)}")
             self._note(*entry)
 
-    def _note(self, name: str, content: str, job: str) -> None:
+    def _name(self, path: Path) -> str:
+        path, folder = path.resolve(), self.path.resolve()
+        return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else ""
+
+    def _note(self, name: str, content: str, job: str, source: Sequence[str]) -> None:
+        self._sources[name] = source
         self._contents[name].add(content)
         self._jobs[job] = name, content
