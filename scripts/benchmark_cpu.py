@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -32,6 +31,10 @@ from scripts.benchmark_ops import Timing, measure, print_row
 Row = tuple[str, Timing, str, Timing]
 
 CLASSES, CT_SHAPE = 8, (512, 512, 300)
+# Linux counts a parent's memory in its child's peak, so a small process stands between.
+LAUNCHER = """import resource, subprocess, sys
+subprocess.run(sys.argv[1:], check=True)
+print("", resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"""
 BATCHES = {
     "tiny": ([8, 1, 128, 128], [2, 1, 64, 64, 64]),
     "small": ([8, 1, 192, 192], [2, 1, 64, 64, 64]),
@@ -68,13 +71,11 @@ def network_rows() -> Iterator[Row]:
 def python(*arguments: object) -> Timing:
     """The wall time and peak memory of a new process."""
     start = time.perf_counter()
-    with tempfile.TemporaryFile() as log:
-        process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=log, stderr=log)
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            log.seek(0)
-            raise RuntimeError(log.read().decode())
-    return Timing(time.perf_counter() - start, usage.ru_maxrss * 1024)
+    command = [sys.executable, "-c", LAUNCHER, sys.executable, *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    if result.returncode:
+        raise RuntimeError(result.stderr)
+    return Timing(time.perf_counter() - start, int(result.stdout.split()[-1]) * 1024)
 
 
 def bundle(config: Path, **options: object) -> Timing:

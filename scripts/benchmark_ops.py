@@ -30,7 +30,7 @@ class Timing(NamedTuple):
 
     def __str__(self) -> str:
         memory = "" if self.peak_bytes is None else f", {self.peak_bytes / 2**20:.0f} MiB"
-        return f"{self.seconds * 1e3:.2f} ms{memory}"
+        return (f"{self.seconds:.2f} s" if self.seconds >= 1 else f"{self.seconds * 1e3:.2f} ms") + memory
 
 
 SIZES = {

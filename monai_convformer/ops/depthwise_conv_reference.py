@@ -20,7 +20,7 @@ def reference(tokens: Tensor, shapes: list[list[int]], weight: Tensor, bias: Ten
             out = F.conv2d(level, weight, bias, padding=padding, groups=groups)
         else:
             # cuDNN's channels-last 3D path takes the groups one at a time, and is many times slower.
-            out = F.conv3d(level.contiguous(), weight, bias, padding=padding, groups=groups)
+            out = F.conv3d(level.contiguous() if level.is_cuda else level, weight, bias, padding=padding, groups=groups)
         outs.append(out.flatten(2).transpose(1, 2))
     return torch.cat(outs, 1).to(tokens.dtype)
 

@@ -52,7 +52,7 @@ def case_loader(dataset: Sequence, num_workers: int = 0, **kwargs: Any) -> DataL
 def predict(image: Tensor, network: nn.Module, inferer: Callable, amp: bool) -> Tensor:
     """The logits of one preprocessed image."""
     device = next(network.parameters()).device
-    with eval_mode(network), autocast(half_type(device) if amp else None):
+    with eval_mode(network) if network.training else torch.no_grad(), autocast(half_type(device) if amp else None):
         return inferer(image[None].to(device), network)[0]
 
 
