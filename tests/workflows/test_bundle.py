@@ -136,3 +136,9 @@ def test_help_lists_only_options_that_exist(command, capsys):
         cli.main([command, "--help"])
     listed = {word[2:] for word in capsys.readouterr().out.split() if word.startswith("--") and word[2:].isidentifier()}
     assert {"device"} < listed - {"help"} <= read(CONFIGS / cli.CONFIGS.get(command, "train.json")).keys()
+
+
+def test_the_short_command_takes_its_intervals_as_numbers(options, tmp_path):
+    intervals = ["--val_interval", "10", "--checkpoint_minutes", "0.5"]
+    cli.main(["train", *flags(options | {"iterations": 10}), *intervals, "--output_dir", str(tmp_path)])
+    assert read(tmp_path / "configs/run.json")["progress"]["saved_iteration"] == 10
