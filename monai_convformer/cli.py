@@ -36,18 +36,23 @@ TRAINING = {
     "num_workers": "processes that cut patches",
 }
 INPUT = {"input": "files, DICOM series or folders of them", "dataset_dir": "the Model Zoo's name for --input"}
+OUTPUTS = {
+    "output_dir": "by default predictions/",
+    "preview": "write a picture of each mask on its image; by default True",
+    "probabilities": "also write each class's probability",
+    "uncertainty": "also write a map of the model's uncertainty",
+    "slicer": "also write a .seg.nrrd with names and colours, for 3D Slicer",
+    "dicom_seg": "also write a DICOM SEG for each DICOM series",
+}
 AMP = {"amp": "mixed precision on a GPU; by default True"}
 COMMANDS = {
     "train": ("Train a model; without --dataset_dir, on a heart phantom.", DATASET | PLAN | TRAINING | AMP),
-    "predict": (
-        "Write a mask for each image.",
-        MODEL | INPUT | {"output_dir": "by default predictions/"} | AMP,
-    ),
+    "predict": ("Write a mask for each image.", MODEL | INPUT | OUTPUTS | AMP),
     "evaluate": ("Score a model on held-out cases.", MODEL | DATASET | {"output_dir": "by default evaluation/"} | AMP),
     "check": ("Report every problem in a dataset, or else the plan for it.", DATASET | PLAN),
 }
 CONFIGS = {"train": "train.json", "predict": "inference.json", "evaluate": "evaluate.json"}
-SWITCHES = {"resume", "checkpointing", "compile", "amp"}
+SWITCHES = {"resume", "checkpointing", "compile", "amp", *OUTPUTS.keys() - {"output_dir"}}
 PATHS = {"model", "input", "dataset_dir", "cache_dir", "output_dir", "task", "finetune"}
 
 

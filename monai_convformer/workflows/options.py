@@ -91,6 +91,11 @@ class TrainOptions(Options):
 class PredictOptions(Options):
     model: Location | None = None
     input: Annotated[tuple[Location, ...], BeforeValidator(_paths)] | None = None
+    preview: bool = True
+    probabilities: bool = False
+    uncertainty: bool = False
+    slicer: bool = False
+    dicom_seg: bool = False
 
 
 def train_options(**typed: Any) -> TrainOptions:
