@@ -1,13 +1,14 @@
 """The bundle that a run writes: configs, metadata, licence and model card."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 from ..data.planning import describe
-from ..data.task import Task
-from ..storage import read_json, write_json, write_text
-from .locations import CARD, OWN_BUNDLE, TASK
-from .record import Record
+from ..data.task import Task, read_task
+from ..storage import atomic_write, read_json, write_json, write_text
+from .locations import CARD, DATA_TERMS, OWN_BUNDLE, TASK, WEIGHTS
+from .record import Record, read_record
 
 COPIED = ("LICENSE", "configs/logging.conf", "configs/multi_gpu_train.json")
 WORKFLOWS = ("configs/train.json", "configs/evaluate.json", "configs/inference.json")
@@ -23,6 +24,14 @@ def write_bundle(folder: Path, task: Task, record: Record) -> None:
     write_json(folder / "configs/metadata.json", metadata(task, record))
     write_json(folder / TASK, task.model_dump(mode="json"))
     write_progress(folder, task, record)
+
+
+def copy_bundle(model: Path, destination: Path) -> None:
+    """A complete bundle, with this release's configs, of a run's or a shipped model's folder. No logs or checkpoint."""
+    write_bundle(destination, read_task(model / TASK), read_record(model))
+    for name in (WEIGHTS, *(name for name in (CARD, DATA_TERMS) if (model / name).is_file())):
+        with atomic_write(destination / name) as partial:
+            shutil.copyfile(model / name, partial)
 
 
 def write_progress(folder: Path, task: Task, record: Record) -> None:

@@ -9,6 +9,7 @@ TASK = Path("configs/task.json")
 RECORD = Path("configs/run.json")
 WEIGHTS = Path("models/model.pt")
 CARD = Path("docs/README.md")
+DATA_TERMS = Path("docs/data_license.txt")
 CHECKPOINT = Path("checkpoint/state.pt")  # outside models/, where MONAI Label would offer it as a model
 LOCK = Path("checkpoint/lock")
 LOGS = Path("logs")
