@@ -1,8 +1,8 @@
 """Between a scan's own voxels and the grid that the network works on."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from math import prod
+from math import ceil, floor, prod
 
 import numpy as np
 import torch
@@ -89,15 +89,41 @@ class Grid:
 
     def logits_to_scan(self, logits: Tensor) -> np.ndarray:
         """The class map (1, *shape) on the scan's own voxels."""
+        scores, shape = self._planes(logits)
+        return self._from_planes(upsampled_argmax(scores, shape).numpy()[None])
+
+    def probabilities_to_scan(self, logits: Tensor, keep: Callable[[Tensor], Tensor] = Tensor.float) -> np.ndarray:
+        """The probabilities (classes, *shape) on the scan's own voxels. The likeliest class is `logits_to_scan`'s.
+
+        They are made plane by plane. `keep` turns each (classes, rows, columns) into the (channels, rows, columns)
+        to return, so that a summary or a narrower type never needs the memory of them all.
+        """
+        scores, shape = self._planes(logits)
+        positions = ((np.arange(shape[0]) + 0.5) * scores.shape[1] / shape[0] - 0.5).clip(0, scores.shape[1] - 1)
+        for index, position in enumerate(positions):
+            between = scores[:, floor(position)].lerp(scores[:, ceil(position)], position % 1)
+            plane = keep(_resize_planes(between, shape[1:]).softmax(0))
+            if index == 0:
+                planes = plane.new_empty((len(plane), *shape))
+            planes[:, index] = plane
+        return self._from_planes(planes.numpy())
+
+    def _planes(self, logits: Tensor) -> tuple[Tensor, list[int]]:
+        """The logits as (classes, planes, rows, columns) and nowhere finer than the scan, and the scan's such shape.
+
+        A volume's last axis is outermost, as files have it, so that writing and scoring need not transpose.
+        """
         if logits.shape[1:] != self.shape:
             raise ValueError(f"Logits of {tuple(logits.shape[1:])} are off the working grid, {self.shape}.")
         coarse = tuple(map(min, self.shape, self.scan_shape))
         scores = self.axes.undo(torch.stack([resize(one.float(), coarse) for one in logits]).cpu().numpy())
         shape = [self.scan_shape[axis] for axis in np.argsort(self.axes.order)]
         if len(shape) == 2:
-            return upsampled_argmax(_floats(scores[:, None]), [1, *shape]).numpy()
-        # Last axis outermost, as volume files have it, so that writing and scoring need not transpose.
-        return upsampled_argmax(_floats(scores.transpose(0, 3, 2, 1)), shape[::-1]).numpy().T[None]
+            return _floats(scores[:, None]), [1, *shape]
+        return _floats(scores.transpose(0, 3, 2, 1)), shape[::-1]
+
+    def _from_planes(self, planes: np.ndarray) -> np.ndarray:
+        return planes[:, 0] if len(self.shape) == 2 else planes.transpose(0, 3, 2, 1)
 
 
 def resize(values: Tensor, shape: Sequence[int]) -> Tensor:

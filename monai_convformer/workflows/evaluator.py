@@ -57,7 +57,7 @@ def predict(image: Tensor, network: nn.Module, inferer: Callable, amp: bool) -> 
 
 
 class CaseEvaluator(SupervisedEvaluator):
-    """Its output is the case's dictionary, with `pred` or `error` added."""
+    """Its output is the case's dictionary, with `error` added, or else `pred` and the working grid's `logits`."""
 
     def __init__(self, postprocessing: Callable = dict, **kwargs: Any) -> None:
         super().__init__(decollate=False, **kwargs)
@@ -76,7 +76,7 @@ class CaseEvaluator(SupervisedEvaluator):
         # A validation case has no scan, and nobody to read its error.
         with noting_error(batchdata, batchdata["scan"].source) if "scan" in batchdata else nullcontext():
             logits = predict(batchdata["image"], self.network, self.inferer, self.amp)
-            return self.postprocessing({**batchdata, "pred": logits})
+            return self.postprocessing({**batchdata, "pred": logits, "logits": logits})
         return batchdata
 
     def _register_metrics(self, k_metric: dict, add_metrics: dict | None = None) -> None:
