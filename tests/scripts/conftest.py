@@ -1,0 +1,1 @@
+from tests.workflows.conftest import private_process  # noqa: F401
