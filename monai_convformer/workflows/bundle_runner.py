@@ -7,6 +7,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
+from types import FrameType
 from typing import Any
 
 from monai.bundle import ConfigWorkflow
@@ -38,10 +39,16 @@ def prepare() -> None:
 
 def running_workflow() -> ConfigWorkflow | None:
     """The workflow whose config is being evaluated. MONAI gives an expression no handle on it but the call stack."""
+    owners = (frame.f_locals.get("self") for frame in callers())
+    return next((owner for owner in owners if isinstance(owner, ConfigWorkflow)), None)
+
+
+def callers() -> Iterator[FrameType]:
     frame = inspect.currentframe()
-    while frame and not isinstance(frame.f_locals.get("self"), ConfigWorkflow):
+    frame = frame and frame.f_back
+    while frame:
+        yield frame
         frame = frame.f_back
-    return frame.f_locals["self"] if frame else None
 
 
 def running_config() -> dict[str, Any]:

@@ -102,28 +102,30 @@ class Run:
         return self.folder, found.task, found.split, record, (self.folder / CHECKPOINT).is_file()
 
     def _plan(self) -> tuple[Study, Record]:
-        options, seed = self.options, self.options.seed or 0
+        options = self.options
         base = TrainedModel(options.finetune) if options.finetune else None
-        config = running_config()
-        preprocessing = _own_preprocessing(config)
-        found = study(options, seed, typed_choices(options), base=base.task if base else None)
-        minutes = options.minutes or (None if options.iterations or options.dataset_dir else PHANTOM_MINUTES)
-        threads = f"{torch.get_num_threads()} CPU threads"
+        preprocessing = _own_preprocessing(running_config())
+        found = study(options, options.seed or 0, typed_choices(options), base=base.task if base else None)
+        phantom = options.dataset_dir is None
+        minutes = options.minutes or (PHANTOM_MINUTES if phantom and not options.iterations else None)
+        iterations = None if minutes else options.iterations or found.task.iterations
+        own = {"iterations": iterations, "minutes": minutes, "phantom": phantom, "preprocessing": preprocessing}
+        return found, self._new_record(found, base, **own)
+
+    def _new_record(self, found: Study, base: TrainedModel | None, **own: Any) -> Record:
+        options, threads = self.options, f"{torch.get_num_threads()} CPU threads"
         packages = {name: version(name) for name in ("monai", "torch", "numpy", "pytorch-ignite", "numba")}
-        return found, Record(
+        return Record(
             versions={"monai-convformer": __version__, "python": platform.python_version(), **packages},
-            seed=seed,
+            seed=options.seed or 0,
             fold=options.fold,
-            iterations=None if minutes else options.iterations or found.task.iterations,
-            minutes=minutes,
             ranks=world_size(),
             device=torch.cuda.get_device_name(options.device) if options.on_gpu else threads,
-            phantom=options.dataset_dir is None,
             task=found.task.model_dump(mode="json"),
-            preprocessing=preprocessing,
-            config=config,
+            config=running_config(),
             learned_before=sorted(base.record.learned) if base else [],
             **_data_fields(found),
+            **own,
         )
 
     def _resume(self, record: Record, task: Task) -> tuple[Study, Record]:
