@@ -26,7 +26,8 @@ from monai_convformer.training.memory import keep_freed_memory
 from monai_convformer.workflows import TrainedModel
 from monai_convformer.workflows.locations import OWN_BUNDLE
 from scripts import stock_configs
-from scripts.benchmark_ops import Timing, measure, print_row
+from scripts.markdown import print_row
+from scripts.timing import Timing, measure
 
 Row = tuple[str, Timing, str, Timing]
 

@@ -2,7 +2,6 @@
 
 import argparse
 import math
-import statistics
 import time
 from collections.abc import Callable
 from functools import partial
@@ -13,6 +12,8 @@ from torch import Tensor
 
 from monai_convformer.ops import deformable_attention, depthwise_conv
 from monai_convformer.ops.dispatch import DEFAULTS
+from scripts.markdown import print_header, print_row
+from scripts.timing import Timing, measure
 
 POINTS = 4
 
@@ -23,14 +24,9 @@ class Size(NamedTuple):
     heads: int
     width: int
 
-
-class Timing(NamedTuple):
-    seconds: float
-    peak_bytes: int | None  # above what was allocated before the call; measured on CUDA only
-
-    def __str__(self) -> str:
-        memory = "" if self.peak_bytes is None else f", {self.peak_bytes / 2**20:.0f} MiB"
-        return (f"{self.seconds:.2f} s" if self.seconds >= 1 else f"{self.seconds * 1e3:.2f} ms") + memory
+    @property
+    def levels(self) -> str:
+        return ", ".join("x".join(map(str, shape)) for shape in self.shapes)
 
 
 SIZES = {
@@ -50,31 +46,6 @@ SIZES = {
 DTYPES = {"cpu": [torch.float32], "cuda": [torch.bfloat16, torch.float32]}
 
 
-def measure(
-    step: Callable[[], object], device: str, seconds: float = 0.5, clock: Callable[[], float] = time.perf_counter
-) -> Timing:
-    """The median time of `step` after a warm-up, over at least three runs and about `seconds`."""
-    cuda = torch.device(device).type == "cuda"
-
-    def run(calls: int) -> float:
-        start = clock()
-        for _ in range(calls):
-            step()
-        if cuda:
-            torch.cuda.synchronize(device)
-        return (clock() - start) / calls
-
-    run(2 if cuda else 1)
-    if cuda:
-        torch.cuda.reset_peak_memory_stats(device)
-    before = torch.cuda.memory_allocated(device) if cuda else 0
-    times: list[float] = []
-    deadline = time.perf_counter() + seconds
-    while len(times) < 3 or time.perf_counter() < deadline:
-        times.append(run(5 if cuda else 1))  # a GPU works while the next call is queued, as it does in training
-    return Timing(statistics.median(times), torch.cuda.max_memory_allocated(device) - before if cuda else None)
-
-
 def attention_inputs(size: Size) -> list[Tensor]:
     """Every token is a query, and looks about two voxels around itself on each level."""
     centres = torch.cat([torch.cartesian_prod(*[(torch.arange(n) + 0.5) / n for n in shape]) for shape in size.shapes])
@@ -89,29 +60,29 @@ def convolution_inputs(size: Size) -> list[Tensor]:
     return [tokens, torch.randn(channels, 1, *[3] * len(size.shapes[0])), torch.randn(channels)]
 
 
+OPS = {deformable_attention: attention_inputs, depthwise_conv: convolution_inputs}
+
+
+def both_passes(op: Callable[..., Tensor], size: Size, inputs: list[Tensor], backend: str) -> Callable[[], object]:
+    grad = torch.randn_like(inputs[0]).flatten(2)
+    return lambda: torch.autograd.grad(op(inputs[0], size.shapes, *inputs[1:], backend), inputs, grad)
+
+
 def compare(
     op: Callable[..., Tensor], size: Size, inputs: list[Tensor], device: str, timer: Callable[..., Timing]
 ) -> list[str]:
     """The table's cells for the kernel, the reference and, on CUDA, the compiled reference."""
-    grad = torch.randn_like(inputs[0]).flatten(2)
-
-    def step(function: Callable[..., Tensor], backend: str) -> None:
-        torch.autograd.grad(function(inputs[0], size.shapes, *inputs[1:], backend), inputs, grad)
 
     def against(function: Callable[..., Tensor]) -> list[str]:
-        other = timer(partial(step, function, "reference"))
+        other = timer(both_passes(function, size, inputs, "reference"))
         return [str(other), f"{other.seconds / fused.seconds:.1f}x"]
 
-    fused = timer(partial(step, op, DEFAULTS[device]))  # by name, so that a fallback cannot pass for the kernel
+    fused = timer(both_passes(op, size, inputs, DEFAULTS[device]))  # by name: a fallback must not pass for the kernel
     cells = [str(fused), *against(op)]
     if device == "cuda":  # compiling takes far longer than measuring, so only the main case is compiled
         main_case = op is deformable_attention and len(size.shapes[0]) == 3
         cells += against(torch.compile(op, fullgraph=True, dynamic=False)) if main_case else ["", ""]
     return cells
-
-
-def print_row(cells: list[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
 
 
 def main() -> None:
@@ -131,15 +102,13 @@ def main() -> None:
     print(f"Forward + backward; {hardware}; torch {torch.__version__}; {'CPU' if cpu_time else 'wall'} time\n")
     header = ["Op", "Levels", "Batch", "Heads x width", "Type", "Kernel", "Reference", "Speed-up"]
     header += ["Compiled reference", "Speed-up"] if device == "cuda" else []
-    print_row(header)
-    print_row(["---"] * len(header))
-    for op, make_inputs in (deformable_attention, attention_inputs), (depthwise_conv, convolution_inputs):
+    print_header(header)
+    for op, make_inputs in OPS.items():
         for size in SIZES[device]:
             for dtype in DTYPES[device]:
                 first, *others = make_inputs(size)
                 inputs = [tensor.to(device).requires_grad_() for tensor in (first.to(dtype), *others)]
-                levels = ", ".join("x".join(map(str, shape)) for shape in size.shapes)
-                labels = [op.__name__, levels, str(size.batch), f"{size.heads} x {size.width}"]
+                labels = [op.__name__, size.levels, str(size.batch), f"{size.heads} x {size.width}"]
                 print_row([*labels, str(dtype).removeprefix("torch."), *compare(op, size, inputs, device, timer)])
 
 

@@ -11,7 +11,8 @@ from torch import nn
 
 from monai_convformer import ConvFormer
 from monai_convformer.training import DeepDiceCELoss, TrainingStep, make_optimizer
-from scripts.benchmark_ops import Timing, measure, print_row
+from scripts.markdown import print_header, print_row
+from scripts.timing import Timing, measure
 
 CLASSES = 8
 LAYOUTS = (torch.contiguous_format, torch.channels_last_3d)
@@ -41,8 +42,7 @@ def main() -> None:
     paper = partial(ConvFormer, 3, 1, CLASSES, "paper", deep_supervision=True)
 
     print(f"Training step on {shape}; {torch.cuda.get_device_name()}; torch {torch.__version__}\n")
-    print_row(["Network", "Step, peak memory", "Time over ours"])
-    print_row(["---"] * 3)
+    print_header(["Network", "Step, peak memory", "Time over ours"])
     ours = time_step(paper, shape, torch.channels_last_3d, compile=True)
 
     def report(name: str, timing: Timing) -> None:

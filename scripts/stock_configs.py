@@ -6,8 +6,8 @@ from typing import Any
 from monai_convformer.workflows import TrainedModel
 
 
-def inference(model: TrainedModel, images: Path, folder: Path) -> dict[str, Any]:
-    """For a CT or a picture model. The network keeps its fused kernels, so only what surrounds it differs."""
+def inference(model: TrainedModel, images: Path, output: Path, backend: str) -> dict[str, Any]:
+    """For a CT or a picture model. With the `auto` backend, only what surrounds the network differs."""
 
     def part(target: str, **arguments: Any) -> dict[str, Any]:
         return {"_target_": target, **arguments}
@@ -39,13 +39,13 @@ def inference(model: TrainedModel, images: Path, folder: Path) -> dict[str, Any]
     back = [
         part("Invertd", keys="pred", transform="@preprocessing", orig_keys="image", nearest_interp=False),
         part("AsDiscreted", keys="pred", argmax=True),
-        part("SaveImaged", keys="pred", output_dir=str(folder / "stock"), output_dtype="uint8", **save),
+        part("SaveImaged", keys="pred", output_dir=str(output), separate_folder=False, output_dtype="uint8", **save),
     ]
     dataset = part(
         "Dataset", data=[{"image": str(path)} for path in sorted(images.iterdir())], transform="@preprocessing"
     )
     return {
-        "network": model.record.network_def,
+        "network": model.record.network_def | {"backend": backend},
         "preprocessing": part("Compose", transforms=[load, *steps]),
         "evaluator": part(
             "SupervisedEvaluator",

@@ -1,0 +1,1 @@
+"""Trains, scores and prints one of the paper's tables."""
