@@ -1,20 +1,40 @@
 """ConvFormer for MONAI: a CNN and deformable-Transformer network, and a bundle that trains and runs it."""
 
+import importlib
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from .errors import UserError
-from .networks import ConvFormer
 
 if TYPE_CHECKING:
+    from .networks import ConvFormer
     from .workflows import Segmenter
 
 __version__ = "0.1.0"
 __all__ = ["ConvFormer", "UserError", "load"]
 
 
-def load(model: str | Path = "isic2017", device: str | None = None) -> "Segmenter":
-    """A shipped model or a run's folder, as a function from an image file to its mask."""
+def load(
+    model: str | Path | Sequence[str | Path] = "isic2017",
+    device: str | None = None,
+    *,
+    mirror: bool = False,
+    keep_largest: bool = True,
+) -> "Segmenter":
+    """A shipped model, a run's folder or an ensemble of several, as a function from an image to its mask."""
     from .workflows import Segmenter  # the network alone must not need the workflows' dependencies
 
-    return Segmenter(model, device)
+    return Segmenter(model, device=device, mirror=mirror, keep_largest=keep_largest)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "ConvFormer":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return importlib.import_module(".networks", __name__).ConvFormer
+
+
+# MONAI finds "_target_": "ConvFormer" only in imported modules. The command puts this off, to answer --help at once.
+if [Path(program).stem for program in sys.argv[:1]] != ["convformer"]:
+    importlib.import_module(".networks", __name__)

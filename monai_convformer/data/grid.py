@@ -108,6 +108,12 @@ class Grid:
             planes[:, index] = plane
         return self._from_planes(planes.numpy())
 
+    def logits_to_grid(self, logits: Tensor, other: "Grid") -> Tensor:
+        """The logits on another working grid of the same scan."""
+        if other == self:
+            return logits.float()
+        return other.image_to_working(self.axes.undo(logits.float().cpu().numpy()))
+
     def _planes(self, logits: Tensor) -> tuple[Tensor, list[int]]:
         """The logits as (classes, planes, rows, columns) and nowhere finer than the scan, and the scan's such shape.
 

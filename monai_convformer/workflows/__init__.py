@@ -2,6 +2,8 @@
 
 from ..distributed import join_ranks, leave_ranks
 from .bundle_runner import prepare
+from .component_choice import ComponentChoice
+from .ensemble import Averager, Ensemble
 from .evaluator import CaseEvaluator, Cases, MeanCaseDice, case_loader
 from .inferer import WindowInferer
 from .model import TrainedModel, adopt_preprocessing, build_network
@@ -15,10 +17,13 @@ from .segmenter import Segmenter
 from .trainer import BudgetTrainer, PolySchedule, shield_worker
 
 __all__ = [
+    "Averager",
     "BudgetTrainer",
     "CaseEvaluator",
     "CaseProgress",
     "Cases",
+    "ComponentChoice",
+    "Ensemble",
     "MaskWriter",
     "MeanCaseDice",
     "PolySchedule",

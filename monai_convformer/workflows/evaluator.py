@@ -1,7 +1,7 @@
-"""The engine that validates, evaluates and predicts, one case at a time."""
+"""The engine that validates, evaluates and predicts."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -14,10 +14,13 @@ from monai.utils import ensure_tuple
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from ..data.batches import batches
+from ..data.components import best_classes
 from ..distributed import from_all_ranks, rank, world_size
 from ..errors import is_out_of_memory, root_cause, user_error
 from ..metrics import dice_per_class
 from ..training.precision import autocast, half_type
+from .inferer import voxels_at_once
 from .options import refuse_lone_rank
 
 
@@ -49,19 +52,23 @@ def case_loader(dataset: Sequence, num_workers: int = 0, **kwargs: Any) -> DataL
     return DataLoader(dataset, None, sampler=share, num_workers=num_workers, collate_fn=dict, **kwargs)  # type: ignore[arg-type]
 
 
-def predict(image: Tensor, network: nn.Module, inferer: Callable, amp: bool) -> Tensor:
-    """The logits of one preprocessed image."""
+def predict(images: Sequence[Tensor], network: nn.Module, inferer: Callable, amp: bool) -> Sequence[Tensor]:
+    """The logits of preprocessed images of one shape."""
     device = next(network.parameters()).device
+    batch = torch.stack(tuple(images)) if len(images) > 1 else images[0][None]
     with eval_mode(network) if network.training else torch.no_grad(), autocast(half_type(device) if amp else None):
-        return inferer(image[None].to(device), network)[0]
+        return inferer(batch.to(device), network).unbind()
 
 
 class CaseEvaluator(SupervisedEvaluator):
-    """Its output is the case's dictionary, with `error` added, or else `pred` and the working grid's `logits`."""
+    """Its output is the case's dictionary, with `error` added, or else `pred` and the working grid's `logits`.
 
-    def __init__(self, postprocessing: Callable = dict, **kwargs: Any) -> None:
+    An iteration is one case, but the network has seen a batch of small ones by then.
+    """
+
+    def __init__(self, postprocessing: Callable = dict, averager: Callable | None = None, **kwargs: Any) -> None:
         super().__init__(decollate=False, **kwargs)
-        self.postprocessing = postprocessing
+        self.postprocessing, self.averager = postprocessing, averager
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
         if self.state.epoch_length:
@@ -70,13 +77,30 @@ class CaseEvaluator(SupervisedEvaluator):
         for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
             self.fire_event(event)  # a rank without cases still takes part in gathering the results
 
+    def _setup_dataloader_iter(self) -> None:
+        self._dataloader_iter = self._with_logits(self.data_loader)
+
+    def _with_logits(self, cases: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        for batch in batches(cases, voxels_at_once(next(self.network.parameters()).device)):
+            if len(batch) > 1:
+                with suppress(Exception):  # each is then tried alone, and answers for itself
+                    self._add_logits(batch)
+            while batch:
+                yield batch.pop(0)
+
+    def _add_logits(self, cases: Sequence[dict[str, Any]]) -> None:
+        logits = predict([case["image"] for case in cases], self.network, self.inferer, self.amp)
+        for case, one in zip(cases, self.averager(cases, logits) if self.averager else logits, strict=True):
+            case["logits"] = one
+
     def _iteration(self, engine: Engine, batchdata: dict[str, Any]) -> dict:
         if "error" in batchdata:
             return batchdata
         # A validation case has no scan, and nobody to read its error.
         with noting_error(batchdata, batchdata["scan"].source) if "scan" in batchdata else nullcontext():
-            logits = predict(batchdata["image"], self.network, self.inferer, self.amp)
-            return self.postprocessing({**batchdata, "pred": logits, "logits": logits})
+            if "logits" not in batchdata:
+                self._add_logits([batchdata])
+            return self.postprocessing({**batchdata, "pred": batchdata["logits"]})
         return batchdata
 
     def _register_metrics(self, k_metric: dict, add_metrics: dict | None = None) -> None:
@@ -96,8 +120,7 @@ class MeanCaseDice:
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._average, name)
 
     def _score(self, case: Mapping[str, Tensor]) -> None:
-        classes = case["pred"].max(dim=0).indices.to(torch.uint8).cpu()
-        self.rows.append(dice_per_class(classes, case["label"][0], len(case["pred"]) - 1))
+        self.rows.append(dice_per_class(best_classes(case["pred"]), case["label"][0], len(case["pred"]) - 1))
 
     def _average(self, engine: Engine, name: str) -> None:
         scores = np.ma.masked_invalid(from_all_ranks(self.rows))

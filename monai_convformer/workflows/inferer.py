@@ -1,27 +1,57 @@
 """Sliding windows over pictures, volumes and stacks of slices."""
 
+import logging
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import combinations
 from math import prod
 from typing import Any
 
+import torch
 from monai.inferers import SlidingWindowInfererAdapt
 from torch import Tensor
 
-VOXELS_AT_ONCE = {"cuda": 2**21, "cpu": 2**17}  # small windows go through the network together
+logger = logging.getLogger(__name__)
+
+
+def voxels_at_once(device: torch.device) -> int:
+    """Small windows and small cases go through the network together, up to this size."""
+    return 2**21 if device.type == "cuda" else 2**18
 
 
 class WindowInferer(SlidingWindowInfererAdapt):
-    """Gaussian-weighted windows, stitched on the CPU where the GPU has no room. 2D windows take a volume by slices."""
+    """Gaussian-weighted windows, stitched on the CPU where the GPU has no room. 2D windows take a volume by slices.
 
-    def __init__(self, roi_size: Sequence[int], overlap: float = 0.5, mode: str = "gaussian", **kwargs: Any) -> None:
+    With `mirror`, a window's logits are the mean over its mirror images along every subset of `mirror_axes`.
+    """
+
+    def __init__(
+        self,
+        roi_size: Sequence[int],
+        overlap: float = 0.5,
+        mode: str = "gaussian",
+        mirror: bool = False,
+        mirror_axes: Sequence[int] = (),
+        **kwargs: Any,
+    ) -> None:
         self.automatic_batch = "sw_batch_size" not in kwargs
         super().__init__(roi_size, overlap=overlap, mode=mode, **kwargs)
         self.sides = tuple(roi_size)
+        axes = sorted({axis + 2 for axis in mirror_axes}) if mirror else []
+        self.flips = [flip for count in range(len(axes)) for flip in combinations(axes, count + 1)]
+        if mirror and not axes:
+            logger.warning("Mirroring changes nothing here: the model was not trained on mirror images.")
 
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         if self.automatic_batch:
-            self.sw_batch_size = max(1, VOXELS_AT_ONCE["cuda" if inputs.is_cuda else "cpu"] // prod(self.sides))
+            self.sw_batch_size = max(1, voxels_at_once(inputs.device) // prod(self.sides))
         by_slices = inputs.dim() - 2 > len(self.sides)
         images = inputs.transpose(1, 2).flatten(0, 1) if by_slices else inputs
-        logits: Any = super().__call__(images, network, *args, **kwargs)
+        logits: Any = super().__call__(images, partial(self._mirrored, network), *args, **kwargs)
         return logits.unflatten(0, (len(inputs), -1)).transpose(1, 2) if by_slices else logits
+
+    def _mirrored(self, network: Callable, windows: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        total = network(windows, *args, **kwargs)
+        for axes in self.flips:
+            total = total.float() + network(windows.flip(axes), *args, **kwargs).flip(axes)
+        return total / (len(self.flips) + 1) if self.flips else total

@@ -1,16 +1,19 @@
 """A trained model: a run's folder or a shipped one."""
 
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from pydoc import locate
 from typing import Any
 
 import torch
 from monai.bundle import ConfigComponent
+from monai.utils import ensure_tuple
 from torch import nn
 
 from ..data.task import Task, read_task
 from ..errors import UserError, did_you_mean
+from ..storage import digest, files_digest
 from .bundle_runner import running_config, running_workflow
 from .locations import TASK, WEIGHTS, shipped_models, stock_preprocessing
 from .record import read_record
@@ -31,10 +34,10 @@ def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
     return component.instantiate()  # type: ignore[return-value]
 
 
-def adopt_preprocessing(model: Path | None) -> None:
+def adopt_preprocessing(model: Path | Sequence[Path] | None) -> None:
     """Give the running config the preprocessing that `model` was trained with, unless the config has its own."""
     workflow = running_workflow()
-    own = TrainedModel(model).record.preprocessing if model else None
+    own = TrainedModel(ensure_tuple(model)[0]).record.preprocessing if model else None
     if own and workflow and workflow.parser["preprocessing"] == stock_preprocessing():
         workflow.parser["preprocessing"] = own
         workflow.parser.parse(reset=True)
@@ -49,6 +52,40 @@ class TrainedModel:
         self.record = read_record(self.folder)
         self.record.refuse_edited(self.task, self.folder, MEANING)
         self.weights = self.folder / WEIGHTS
+        self.others: list[TrainedModel] = []  # of an ensemble that this one leads
+
+    @property
+    def members(self) -> list["TrainedModel"]:
+        return [self, *self.others]
+
+    @property
+    def learned(self) -> set[str]:
+        """Digests of the images that any member was trained on."""
+        return {image for member in self.members for image in member.record.learned}
+
+    @property
+    def choosers(self) -> set[str]:
+        """Digests of the validation images that chose any member's weights, or the components to keep."""
+        chosen = [member for member in self.members if member.task.keep == "best" or self.largest_component]
+        return {image for member in chosen for image in member.record.split["val"].values()}
+
+    @property
+    def largest_component(self) -> list[int]:
+        """The classes for which every member's validation chose to keep only the largest component."""
+        return sorted(
+            set.intersection(*({*getattr(one.record.progress, "largest_component", ())} for one in self.members))
+        )
+
+    @property
+    def mirror_axes(self) -> list[int]:
+        """As trained, whatever task.json says now."""
+        return self.record.task["mirror_axes"]
+
+    @property
+    def digest(self) -> str:
+        """Of all in the members' folders that decides a mask."""
+        tasks = (member.task.model_dump_json() for member in self.members)
+        return digest(files_digest(member.weights for member in self.members), *tasks, str(self.largest_component))
 
     def load(self, network: nn.Module, device: torch.device | str) -> nn.Module:
         """`network` with the weights, ready to predict."""
@@ -86,5 +123,5 @@ def _find(model: Path) -> Path:
         return shipped[str(model)]
     raise UserError(
         f"The model {model} is neither a run's folder, which holds {TASK}, nor a shipped model "
-        f"({', '.join(shipped)}).{did_you_mean(str(model), shipped)}"
+        f"({', '.join(shipped) or 'none is installed'}).{did_you_mean(str(model), shipped)}"
     )

@@ -25,6 +25,15 @@ def _paths(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _models(value: Any) -> Any:
+    if value is None:
+        return None
+    models = tuple(map(_path, _paths(value)))
+    if not models or not all(isinstance(model, Path) for model in models):
+        raise ValueError("needs a path, or a list of them.")
+    return models if len(models) > 1 else models[0]
+
+
 def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("needs a number.")
@@ -89,8 +98,10 @@ class TrainOptions(Options):
 
 
 class PredictOptions(Options):
-    model: Location | None = None
+    model: Annotated[Any, BeforeValidator(_models)] = None  # a path, or a tuple of them for an ensemble
     input: Annotated[tuple[Location, ...], BeforeValidator(_paths)] | None = None
+    mirror: bool = False
+    keep_largest: bool = True
     preview: bool = True
     probabilities: bool = False
     uncertainty: bool = False

@@ -1,40 +1,61 @@
 """A trained model as a Python function."""
 
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-from monai.bundle import ConfigParser
 
+from ..data.files.arrays import array_scan
 from ..data.transforms import stored_values
-from ..errors import user_error
+from ..errors import UserError, user_error
+from ..storage import read_json
+from .ensemble import Averager, Ensemble, parts
 from .evaluator import predict
 from .locations import OWN_BUNDLE
-from .model import TrainedModel
+from .options import predict_options
 
 
 class Segmenter:
-    """The transforms, network and inferer of `inference.json`, without its folders."""
+    """The transforms, networks and inferer of `inference.json`, without its folders.
 
-    def __init__(self, model: str | Path, device: str | None = None) -> None:
-        trained = TrainedModel(model)
-        parser = ConfigParser()
-        parser.read_config(OWN_BUNDLE / "configs/inference.json")
-        parser.update({"model": trained.folder, "device": device})
-        parser["preprocessing"] = trained.record.preprocessing or parser["preprocessing"]
+    An image is a file, a DICOM series' folder, a list with a file per channel, or an array. An array's `geometry` is
+    its `affine`, or its `spacing` and `axes`, and its `channel_axis` where the shape leaves that open.
+    """
+
+    def __init__(self, model: str | Path | Sequence[str | Path], **options: Any) -> None:
+        trained = Ensemble(predict_options(model=model).model, OWN_BUNDLE)
+        config = read_json(OWN_BUNDLE / "configs/inference.json") | options
+        config["model"] = [member.folder for member in trained.members]
+        config["preprocessing"] = trained.record.preprocessing or config["preprocessing"]
         self.task = trained.task
         with _unwrapped():
-            self.preprocessing, self.network, self.inferer, self.postprocessing = map(
-                parser.get_parsed_content, ("preprocessing", "network", "inferer", "postprocessing")
+            self.preprocessing, self.network, self.inferer, self.postprocessing = parts(
+                config, ("preprocessing", "network", "inferer", "postprocessing")
             )
+            self.averager = Averager(trained, amp=True, config=config)
 
-    def __call__(self, image: str | Path | Sequence[str | Path]) -> np.ndarray:
-        """The mask of a file, a DICOM series' folder or one file per channel, in the dataset's own label values."""
+    def __call__(self, image: Any, **geometry: Any) -> np.ndarray:
+        """The mask, in the dataset's own label values."""
+        return stored_values(self.postprocessing(self._predicted(image, geometry))["pred"][0], self.task)
+
+    def probabilities(self, image: Any, **geometry: Any) -> np.ndarray:
+        """(classes, *the mask's shape), in the order of `task.labels`."""
+        case = self._predicted(image, geometry)
+        return case["grid"].probabilities_to_scan(case["pred"])
+
+    def _predicted(self, image: Any, geometry: dict[str, Any]) -> dict[str, Any]:
+        items = image if isinstance(image, list | tuple) and image else [image]
+        if not all(isinstance(item, str | os.PathLike) for item in items):
+            image = array_scan(image, self.task.image_dims, self.task.channels, self.task.oriented, **geometry)
+        elif geometry:
+            raise UserError(f"{' and '.join(geometry)} can be given only with an array. A file has its own.")
         with _unwrapped():
             case = self.preprocessing({"image": image})
-        case["pred"] = predict(case["image"], self.network, self.inferer, amp=True)
-        return stored_values(self.postprocessing(case)["pred"][0], self.task)
+            logits = predict([case["image"]], self.network, self.inferer, amp=True)
+            return case | {"pred": self.averager([case], logits)[0]}
 
 
 @contextmanager

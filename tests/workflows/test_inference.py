@@ -40,7 +40,7 @@ def predict(trained, images, out):
 def predicted(monkeypatch):
     """The images that went through the network."""
     seen, real = [], evaluator.predict
-    monkeypatch.setattr(evaluator, "predict", lambda image, *rest: seen.append(image) or real(image, *rest))
+    monkeypatch.setattr(evaluator, "predict", lambda images, *rest: seen.extend(images) or real(images, *rest))
     return seen
 
 
@@ -97,14 +97,14 @@ def test_a_bad_file_is_named_and_the_rest_are_done_once(predict, predicted, imag
     ("error", "words"), [(torch.OutOfMemoryError(), "too little memory"), (IndexError("odd"), "IndexError('odd')")]
 )
 def test_a_failed_prediction_does_not_stop_the_batch(error, words, predict, out, monkeypatch):
-    errors, real = [error], evaluator.predict
+    errors, real = [error, error], evaluator.predict  # for the batch, then for its first case alone
 
-    def failing_once(*arguments):
+    def failing(*arguments):
         if errors:
             raise errors.pop()
         return real(*arguments)
 
-    monkeypatch.setattr(evaluator, "predict", failing_once)
+    monkeypatch.setattr(evaluator, "predict", failing)
     assert f"a.png: {'there is ' * ('memory' in words)}{words}" in failure(predict)
     assert sorted(path.name for path in out.glob("*.png")) == ["b_seg.png", "c_seg.png"]
 

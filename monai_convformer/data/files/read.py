@@ -19,9 +19,13 @@ from .scan import Scan
 Paths = str | Path | Sequence[str | Path]
 
 
-def read_scan(paths: Paths) -> Scan:
-    """Read a file or a DICOM series' folder. Several paths are the channels of one image, on the first one's grid."""
-    first, *others = (_finite(read_file(path)) for path in as_paths(paths))
+def read_scan(paths: Paths | Sequence[Scan]) -> Scan:
+    """Read a file or a DICOM series' folder. Several paths are the channels of one image, on the first one's grid.
+
+    A scan that is already in memory passes through, so that it can take a path's place in the transforms.
+    """
+    items = [paths] if isinstance(paths, str | Path) else paths
+    first, *others = (_finite(item if isinstance(item, Scan) else read_file(Path(item))) for item in items)
     if not others:
         return first
     channels = [first.array, *(on_grid(other, first, allow_crop=False) for other in others)]
