@@ -3,8 +3,6 @@
 from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 
-import torch
-
 MOST_SHOWN = 8  # problems in one message
 
 
@@ -27,6 +25,8 @@ def root_cause(error: BaseException) -> BaseException:
 
 def is_out_of_memory(error: BaseException) -> bool:
     """torch's CPU allocator raises a plain RuntimeError."""
+    import torch  # here, so that `convformer --help` answers at once
+
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error)
 
 

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from monai.networks.blocks import Convolution
+from monai.networks.layers import Conv, same_padding
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..ops import depthwise_conv
+from ..ops import NormAct, convolution, depthwise_conv
 
 
 class Recomputable(nn.Module):
@@ -22,22 +22,30 @@ class Recomputable(nn.Module):
         return super().__call__(*args)
 
 
-def conv_norm_act(inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int] | int = 1) -> nn.Module:
-    activation = ("leakyrelu", {"inplace": True})
-    return Convolution(len(kernel), inputs, outputs, stride, kernel, act=activation, norm="batch", bias=False)
+class ConvNormAct(nn.Module):
+    """A convolution, batch normalisation and a leaky ReLU, added to `skip` if there is one."""
+
+    def __init__(self, inputs: int, outputs: int, kernel: Sequence[int], stride: Sequence[int], backend: str) -> None:
+        super().__init__()
+        self.conv = Conv[Conv.CONV, len(kernel)](inputs, outputs, kernel, stride, same_padding(kernel), bias=False)
+        self.adn = NormAct(len(kernel), outputs, backend)
+        self.backend = backend
+
+    def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        return self.adn(convolution(x, self.conv.weight, list(self.conv.stride), self.backend), skip)
 
 
 class StackedConvs(Recomputable):
     """Convolutions of one width, each with a residual connection."""
 
-    def __init__(self, width: int, kernel: Sequence[int], depth: int, residuals: bool = True) -> None:
+    def __init__(self, width: int, kernel: Sequence[int], depth: int, backend: str, residuals: bool = True) -> None:
         super().__init__()
-        self.convs = nn.ModuleList(conv_norm_act(width, width, kernel) for _ in range(depth))
+        self.convs = nn.ModuleList(ConvNormAct(width, width, kernel, [1] * len(kernel), backend) for _ in range(depth))
         self.residuals = residuals
 
     def forward(self, x: Tensor) -> Tensor:
         for conv in self.convs:
-            x = x + conv(x) if self.residuals else conv(x)
+            x = conv(x, x if self.residuals else None)
         return x
 
 

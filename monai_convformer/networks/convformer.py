@@ -8,7 +8,7 @@ import torch
 from monai.utils import ensure_tuple_rep, look_up_option
 from torch import Tensor, nn
 
-from .blocks import Recomputable, conv_norm_act
+from .blocks import ConvNormAct, Recomputable
 from .decoder import Decoder
 from .encoder import HybridStem, MultiScaleEncoder
 from .presets import PRESETS, VARIANTS
@@ -63,12 +63,12 @@ class ConvFormer(nn.Module):
         stem_kernel = [size.stem_kernel if side > 1 else 1 for side in kernel[0]]
 
         self.spatial_dims, self.in_channels, self.deep_supervision = spatial_dims, in_channels, deep_supervision
-        self.conv_stem = conv_norm_act(in_channels, size.widths[0], stem_kernel, stride[0])
+        self.conv_stem = ConvNormAct(in_channels, size.widths[0], stem_kernel, stride[0], backend)
         self.hybrid_stems = nn.ModuleList(
             HybridStem(i, kernel[i + 1], stride[i + 1], size, parts, backend) for i in range(3)
         )
         self.multi_scale = MultiScaleEncoder(kernel[-1], size, parts, backend) if parts.additional_encoder else None
-        self.decoder = Decoder(out_channels, size.widths, kernel, stride, size.decoder_blocks)
+        self.decoder = Decoder(out_channels, size.widths, kernel, stride, size.decoder_blocks, backend)
 
         # Channels-last weights make every feature map channels-last, which is also the layout of tokens.
         layout = torch.channels_last if spatial_dims == 2 else torch.channels_last_3d

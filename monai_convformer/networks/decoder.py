@@ -5,18 +5,20 @@ from collections.abc import Sequence
 from monai.networks.layers import Conv
 from torch import Tensor, nn
 
+from ..ops import transposed_convolution
 from .blocks import StackedConvs
 
 
 class DeConv(nn.Module):
     """A transposed convolution that undoes a stride, cut to `shape` where a side was odd."""
 
-    def __init__(self, inputs: int, outputs: int, stride: Sequence[int]) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: Sequence[int], backend: str) -> None:
         super().__init__()
         self.conv = Conv[Conv.CONVTRANS, len(stride)](inputs, outputs, stride, stride)
+        self.backend = backend
 
     def forward(self, x: Tensor, shape: list[int]) -> Tensor:
-        x = self.conv(x)
+        x = transposed_convolution(x, self.conv.weight, self.conv.bias, self.backend)
         for axis, side in enumerate(shape):
             if x.shape[axis + 2] != side:
                 x = x.narrow(axis + 2, 0, side)
@@ -26,10 +28,12 @@ class DeConv(nn.Module):
 class DecoderStem(nn.Module):
     """Up one level, add the encoder's features there, and convolve."""
 
-    def __init__(self, inputs: int, width: int, kernel: Sequence[int], stride: Sequence[int], depth: int) -> None:
+    def __init__(
+        self, inputs: int, width: int, kernel: Sequence[int], stride: Sequence[int], depth: int, backend: str
+    ) -> None:
         super().__init__()
-        self.up = DeConv(inputs, width, stride)
-        self.convs = StackedConvs(width, kernel, depth)
+        self.up = DeConv(inputs, width, stride, backend)
+        self.convs = StackedConvs(width, kernel, depth, backend)
 
     def forward(self, x: Tensor, skip: Tensor) -> Tensor:
         return self.convs(skip + self.up(x, list(skip.shape[2:])))
@@ -45,12 +49,13 @@ class Decoder(nn.Module):
         kernels: Sequence[Sequence[int]],
         strides: Sequence[Sequence[int]],
         depth: int,
+        backend: str,
     ) -> None:
         super().__init__()
         self.stems = nn.ModuleList(
-            DecoderStem(widths[i + 1], widths[i], kernels[i], strides[i + 1], depth) for i in (2, 1, 0)
+            DecoderStem(widths[i + 1], widths[i], kernels[i], strides[i + 1], depth, backend) for i in (2, 1, 0)
         )
-        self.deconv_stem = DeConv(widths[0], classes, strides[0])
+        self.deconv_stem = DeConv(widths[0], classes, strides[0], backend)
         # Always built, so that weights load with and without deep supervision.
         self.coarse_heads = nn.ModuleList(Conv[Conv.CONV, len(strides[0])](widths[i], classes, 1) for i in (1, 2))
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .blocks import StackedConvs, conv_norm_act
+from .blocks import ConvNormAct, StackedConvs
 from .detrans import EnhancedDeTrans
 from .presets import Architecture, Variant
 from .tokens import to_map, to_tokens
@@ -25,8 +25,8 @@ class HybridStem(nn.Module):
     ) -> None:
         super().__init__()
         inputs, width = size.widths[index : index + 2]
-        self.down = conv_norm_act(inputs, width, kernel, stride)
-        self.convs = StackedConvs(width, kernel, size.blocks[index], variant.residuals)
+        self.down = ConvNormAct(inputs, width, kernel, stride, backend)
+        self.convs = StackedConvs(width, kernel, size.blocks[index], backend, variant.residuals)
         self.detrans = (
             EnhancedDeTrans(width, 1, size.layers[index], size.heads[index], kernel, size, variant, backend)
             if variant.detrans

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from monai_convformer.ops.deformable_attention_reference import reference
-from monai_convformer.ops.dispatch import check_tensors, choose_backend, is_exporting, run_kernel
+from monai_convformer.ops.dispatch import check_tensors, choose_backend, is_exporting, needs_custom_op, run_kernel
 from monai_convformer.ops.levels import check_levels, flatten_shapes, group_sides
 
 OP = "deformable_attention"
@@ -43,7 +43,7 @@ def _dispatch(value: Tensor, shapes: list[list[int]], locations: Tensor, weights
         gather = ordered or (value.is_mps and dims == 3)  # MPS lacks the backward pass of a 3D grid_sample
         return reference(value, shapes, locations, weights, gather)
     locations = locations.to(torch.promote_types(value.dtype, torch.float32))
-    return _forward(value, flatten_shapes(shapes), locations, weights, backend)
+    return (_forward if needs_custom_op(value) else _run)(value, flatten_shapes(shapes), locations, weights, backend)
 
 
 def _check(value: Tensor, shapes: list[list[int]], locations: Tensor, weights: Tensor) -> int:
@@ -60,9 +60,11 @@ def _check(value: Tensor, shapes: list[list[int]], locations: Tensor, weights: T
     return dims
 
 
-@torch.library.custom_op(f"monai_convformer::{OP}", mutates_args=())
-def _forward(value: Tensor, sides: list[int], locations: Tensor, weights: Tensor, backend: str) -> Tensor:
+def _run(value: Tensor, sides: list[int], locations: Tensor, weights: Tensor, backend: str) -> Tensor:
     return run_kernel(OP, backend, "forward", value, group_sides(sides, locations.shape[-1]), locations, weights)
+
+
+_forward = torch.library.custom_op(f"monai_convformer::{OP}", _run, mutates_args=())
 
 
 @torch.library.custom_op(f"monai_convformer::{OP}_backward", mutates_args=())

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from monai_convformer.ops.depthwise_conv_reference import reference
-from monai_convformer.ops.dispatch import check_tensors, choose_backend, is_exporting, run_kernel
+from monai_convformer.ops.dispatch import check_tensors, choose_backend, is_exporting, needs_custom_op, run_kernel
 from monai_convformer.ops.levels import check_levels, flatten_shapes, group_sides
 
 OP = "depthwise_conv"
@@ -37,7 +37,7 @@ def _dispatch(tokens: Tensor, shapes: list[list[int]], weight: Tensor, bias: Ten
     backend = choose_backend(OP, backend, tokens, _check(tokens, shapes, weight, bias))
     if backend == "reference" or tokens.numel() == 0:
         return reference(tokens, shapes, weight, bias)
-    return _forward(tokens, flatten_shapes(shapes), weight, bias, backend)
+    return (_forward if needs_custom_op(tokens) else _run)(tokens, flatten_shapes(shapes), weight, bias, backend)
 
 
 def _check(tokens: Tensor, shapes: list[list[int]], weight: Tensor, bias: Tensor | None) -> int:
@@ -52,9 +52,11 @@ def _check(tokens: Tensor, shapes: list[list[int]], weight: Tensor, bias: Tensor
     return dims
 
 
-@torch.library.custom_op(f"monai_convformer::{OP}", mutates_args=())
-def _forward(tokens: Tensor, sides: list[int], weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
+def _run(tokens: Tensor, sides: list[int], weight: Tensor, bias: Tensor | None, backend: str) -> Tensor:
     return run_kernel(OP, backend, "forward", tokens, group_sides(sides, weight.dim() - 2), weight, bias)
+
+
+_forward = torch.library.custom_op(f"monai_convformer::{OP}", _run, mutates_args=())
 
 
 @torch.library.custom_op(f"monai_convformer::{OP}_backward", mutates_args=())

@@ -9,13 +9,13 @@ from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn import functional as F
 
+from monai_convformer.ops.dispatch import LANES
 from monai_convformer.ops.levels import Shapes
 from monai_convformer.ops.numba_runtime import Kernel, kernel, launch, real_type, widen
 from monai_convformer.ops.numba_vectors import load, multiply_add, store, zeros
 
 Array = np.ndarray
 
-LANES = 16  # three taps and three tokens of this many channels fit AVX2's registers
 # The weight's gradient is summed in parts. Their number is fixed, so that scheduling cannot change the order.
 MAX_PARTS, TOKENS_PER_PART = 32, 256
 

@@ -25,11 +25,18 @@ DTYPES = {
     "numba": (torch.float16, torch.bfloat16, torch.float32, torch.float64),
     "triton": (torch.float16, torch.bfloat16, torch.float32),
 }
+LANES = 16  # channels that a CPU kernel takes at once: one cache line, and two of AVX2's registers
 
 logger = logging.getLogger(__name__)
 
 
-@torch.compiler.assume_constant_result
+def _constant(function: Any) -> Any:
+    """What `torch.compiler.assume_constant_result` does, without the second that it takes to import the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+@_constant
 def is_exporting() -> bool:
     """Whether the call is being recorded for use without this package, so that only the reference may run."""
     return torch.jit.is_tracing() or torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export()
@@ -57,9 +64,28 @@ def choose_backend(op: str, backend: str, tensor: Tensor, dims: int) -> str:
     return backend
 
 
-def run_kernel(op: str, backend: str, direction: str, *args: Any) -> Any:
-    """Calls the "forward" or "backward" function of a backend, with plain, contiguous tensors."""
-    function = getattr(_load(op, backend), direction)
+def is_eager_cpu_work(backend: str, *tensors: Tensor) -> bool:
+    """Whether a fast path for float32 on the CPU may run, in an op that torch does well everywhere else."""
+    return (
+        not (torch.compiler.is_compiling() or is_exporting())
+        and backend in ("auto", "numba")
+        and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def runs_on_numba(op: str, backend: str, x: Tensor, *others: Tensor) -> bool:
+    return is_eager_cpu_work(backend, x, *others) and choose_backend(op, backend, x, x.dim() - 2) == "numba"
+
+
+def needs_custom_op(x: Tensor) -> bool:
+    """A plain prediction on the CPU can call the kernel itself. A custom op would first import torch's compiler."""
+    return torch.compiler.is_compiling() or torch.is_grad_enabled() or type(x) is not Tensor or not x.is_cpu
+
+
+def run_kernel(op: str, backend: str, name: str, *args: Any) -> Any:
+    """Calls a function of a backend, such as "forward" or "backward", with plain, contiguous tensors."""
+    function = getattr(_load(op, backend), name)
     # MONAI's MetaTensor would change what some tensor methods accept.
     return function(*(arg.as_subclass(Tensor).contiguous() if isinstance(arg, Tensor) else arg for arg in args))
 
@@ -68,13 +94,13 @@ def _load(op: str, backend: str) -> ModuleType:
     return importlib.import_module(f"{__package__}.{op}_{backend}")
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _supports(backend: str, device: torch.device, dtype: torch.dtype) -> bool:
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     return dtype in DTYPES[backend] and (DEFAULTS.get(device.type) == backend or interpreted)
 
 
-@torch.compiler.assume_constant_result
+@_constant
 def _default_backend(op: str, device: torch.device, dtype: torch.dtype, dims: int) -> str:
     backend = DEFAULTS.get(device.type)
     if backend and dtype in DTYPES[backend] and _works(op, backend, device, dtype, dims):

@@ -27,6 +27,10 @@ _PROCESS = os.getpid()
 
 GRAIN = 32768  # as in torch, smaller arrays are not worth waking other threads for
 
+# For the functions that kernels call. They count no references, which would take an atomic operation for each array.
+called = numba.njit(_nrt=False)
+inlined = numba.njit(_nrt=False, forceinline=True)
+
 
 def kernel(*constants: object) -> Callable[[Kernel], Kernel]:
     """Compiles a closure over `constants`, and caches it on disk. Its first two arguments bound a range of tasks."""

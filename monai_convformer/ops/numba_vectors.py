@@ -85,6 +85,28 @@ def multiply_add(_: Any, a: Any, b: Any, c: Any) -> Any:
 
 
 @intrinsic
+def add(_: Any, a: Any, b: Any) -> Any:
+    """`a + b`."""
+    return a(a, b), lambda _, builder, __, args: builder.fadd(*args, flags=["contract"])
+
+
+@intrinsic
+def subtract(_: Any, a: Any, b: Any) -> Any:
+    """`a - b`."""
+    return a(a, b), lambda _, builder, __, args: builder.fsub(*args, flags=["contract"])
+
+
+@intrinsic
+def where_positive(_: Any, test: Any, a: Any, b: Any) -> Any:
+    """`a` in the lanes where `test` is above zero, and `b` in the others."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", args[0], args[0].type(None)), *args[1:])
+
+    return a(test, a, b), emit
+
+
+@intrinsic
 def dot(_: Any, a: Any, b: Any) -> Any:
     """The sum of `a * b`, added up in one fixed order."""
 

@@ -68,8 +68,10 @@ def _directions(*gradients: Tensor) -> list[Tensor]:
         by_shape[gradient.shape].append(gradient)
     found = {}
     for shape, alike in by_shape.items():
-        matrices = torch.stack(alike).flatten(2)
-        found[shape] = iter((orthogonalise(matrices) * (0.2 * max(matrices.shape[1:]) ** 0.5)).reshape(-1, *shape))
+        stacked = torch.stack([gradient.movedim(1, -1) for gradient in alike])  # as channels-last weights lie in memory
+        matrices = stacked.flatten(2)
+        directions = orthogonalise(matrices) * (0.2 * max(matrices.shape[1:]) ** 0.5)
+        found[shape] = iter(directions.reshape(stacked.shape).movedim(-1, 2))
     return [torch.empty_like(gradient).copy_(next(found[gradient.shape])) for gradient in gradients]
 
 
@@ -80,7 +82,21 @@ def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
     x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     if half_type(x.device) == torch.bfloat16:
         x = x.bfloat16()
-    for _ in range(steps):
+    # Steps on the small Gram matrix alone spare most products with a wide one, but bfloat16 is too coarse for them.
+    together = steps if x.dtype != torch.bfloat16 and x.shape[2] >= 2 * x.shape[1] else 1
+    for _ in range(steps // together):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        product = factor = _factor(gram)
+        for _ in range(together - 1):
+            gram = factor @ gram @ factor
+            factor = _factor(gram)
+            product = factor @ product
+        x = product @ x
     return x.to(matrices.dtype)
+
+
+def _factor(gram: Tensor) -> Tensor:
+    """What one step multiplies the matrices by."""
+    factor = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+    factor.diagonal(dim1=1, dim2=2).add_(3.4445)
+    return factor

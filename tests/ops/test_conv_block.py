@@ -1,0 +1,110 @@
+"""The CPU's fast paths for convolutions and their norms, against torch's own layers in float64."""
+
+import copy
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from monai.data import MetaTensor
+
+from monai_convformer import ConvFormer
+from monai_convformer.ops import NormAct, convolution, convolution_numba, transposed_convolution
+
+KERNELS = [(3, 3), (3, 3, 3), (1, 3, 3), (3, 1, 3), (3, 3, 1)]
+
+
+def assert_close(actual, expected, tolerance=3e-5):
+    assert actual.shape == expected.shape
+    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
+
+
+def compare(function, *tensors, path):
+    """`function(*tensors, backend)` and its gradients, where the fast `path` must appear in the graph."""
+    ours = [tensor.requires_grad_() for tensor in tensors]
+    theirs = [tensor.detach().double().requires_grad_() for tensor in tensors]
+    actual, expected = function(*ours, "auto"), function(*theirs, "reference")
+    assert path in nodes(actual.grad_fn) - nodes(expected.grad_fn)
+    grad = torch.randn(actual.shape)
+    got, wanted = torch.autograd.grad(actual, ours, grad), torch.autograd.grad(expected, theirs, grad.double())
+    for pair in zip((actual, *got), (expected, *wanted), strict=True):
+        assert_close(*pair)
+
+
+def nodes(node):
+    return {node.name()}.union(*(nodes(before) for before, _ in node.next_functions)) if node else set()
+
+
+@given(
+    kernel=st.sampled_from(KERNELS),
+    sides=st.tuples(*[st.integers(1, 19)] * 3),
+    batch=st.integers(1, 3),
+    widths=st.tuples(*[st.sampled_from([16, 32, 48])] * 2),
+    threads=st.integers(1, 5),
+    keep=st.booleans(),
+)
+def test_winograd_matches_torch_however_the_work_is_shared(kernel, sides, batch, widths, threads, keep):
+    torch.manual_seed(0)
+    x, weight = torch.randn(batch, widths[0], *sides[: len(kernel)]), torch.randn(widths[1], widths[0], *kernel)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "get_num_threads", lambda: threads)
+        patch.setattr(convolution_numba, "BLOCK", 8)
+        patch.setattr(convolution_numba, "KEPT_BYTES", 2**30 * keep)
+        compare(
+            lambda x, w, backend: convolution(x, w, [1] * len(kernel), backend), x, weight, path="_WinogradBackward"
+        )
+
+
+@pytest.mark.parametrize(("width", "kernel", "stride"), [(24, (3, 3), 1), (16, (3, 3), 2), (16, (1, 3), 1)])
+def test_other_convolutions_are_torchs(width, kernel, stride):
+    layer = torch.nn.Conv2d(width, width, kernel, stride, [side // 2 for side in kernel], bias=False)
+    x = torch.randn(2, width, 9, 8)
+    assert torch.equal(convolution(x, layer.weight, [stride] * 2), layer(x))
+
+
+def test_a_wrong_number_of_channels_is_refused():
+    with pytest.raises(RuntimeError, match="channels"):
+        convolution(torch.randn(1, 32, 8, 8), torch.randn(16, 16, 3, 3), [1, 1])
+
+
+@pytest.mark.parametrize("block", [(2, 2), (1, 2), (2, 2, 2), (2, 2, 1), (1, 1, 1)])
+def test_transposed_convolution(block):
+    tensors = torch.randn(2, 8, *[3, 4, 5][: len(block)]), torch.randn(8, 3, *block), torch.randn(3)
+    compare(transposed_convolution, *tensors, path="PermuteBackward0")
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 9, 31), (2, 48, 3, 5, 7)])
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("residual", [True, False])
+def test_norm_act_and_its_running_statistics(shape, training, residual):
+    torch.manual_seed(0)
+    layers = {"auto": NormAct(len(shape) - 2, shape[1]).train(training)}
+    layers["auto"].N.running_mean.normal_(30)
+    layers["reference"] = copy.deepcopy(layers["auto"]).double()
+
+    def run(x, weight, bias, *rest):
+        *skip, backend = rest
+        return torch.func.functional_call(layers[backend], {"N.weight": weight, "N.bias": bias}, (x, *skip))
+
+    x = torch.randn(shape) + 30  # far from zero, where a careless variance cancels
+    skip = [torch.randn(shape)] if residual else []
+    compare(run, x, torch.randn(shape[1]), torch.randn(shape[1]), *skip, path="_NormActBackward")
+    for pair in zip(layers["auto"].buffers(), layers["reference"].buffers(), strict=True):
+        assert_close(*pair)
+
+
+def test_a_meta_tensor_stays_one():
+    image = MetaTensor(torch.randn(1, 1, 16, 16), affine=torch.eye(4) * 2)
+    logits = ConvFormer(2, 1, 2, "tiny").eval()(image)
+    assert isinstance(logits, MetaTensor)
+    assert torch.equal(logits.affine, image.affine)
+
+
+def test_a_prediction_does_not_import_the_compiler():
+    code = """import sys, torch, monai_convformer
+with torch.no_grad():
+    monai_convformer.ConvFormer(2, 1, 2, "tiny").eval()(torch.zeros(1, 1, 16, 16))
+assert "torch._dynamo" not in sys.modules"""
+    subprocess.run([sys.executable, "-c", code], check=True)
