@@ -7,10 +7,10 @@ from torch.nn import functional as F
 from monai_convformer.ops.dispatch import is_eager_cpu_work
 
 
-def transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor, backend: str = "auto") -> Tensor:
+def transposed_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, backend: str = "auto") -> Tensor:
     """Turns each voxel of `x` (B, inputs, *shape) into a block of voxels, by `weight` (inputs, outputs, *block)."""
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only if this test stands alone)
-        if is_eager_cpu_work(backend, x, weight):
+        if bias is not None and is_eager_cpu_work(backend, x, weight):
             return _by_product(x, weight, bias)
     stride = [int(side) for side in weight.shape[2:]]  # a tracer hands out sizes as tensors
     if len(stride) == 2:

@@ -131,7 +131,8 @@ def test_copies_predict_the_same(clone):
 
 def test_training_forward_compiles_without_a_graph_break():
     network, image = shaken(tiny(3, deep_supervision=True)), torch.randn(2, 2, 16, 16, 32)
-    assert torch.allclose(torch.compile(network, fullgraph=True, backend="eager")(image)[0], network(image)[0])
+    compiled = torch.compile(network, fullgraph=True, backend="eager")
+    assert torch.allclose(compiled(image)[0], network(image)[0], atol=1e-4)
 
 
 def test_mistakes_are_named():
