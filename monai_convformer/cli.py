@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import pkgutil
 import sys
 import warnings
 from collections.abc import Sequence
@@ -11,7 +12,12 @@ from typing import Any
 from .errors import UserError, did_you_mean
 
 COMMON = {"device": "cpu, cuda or cuda:N; by default a GPU if there is one"}
-MODEL = {"model": "a run's folder, or isic2017, busi, acdc or hippocampus; by default a small skin-lesion model"}
+ONE_MODEL = "a run's folder, or isic2017, busi, acdc or hippocampus"
+MODELS = {
+    "model": f"{ONE_MODEL}; several make an ensemble; by default a small skin-lesion model",
+    "mirror": "also predict the mirror images, on the axes that training mirrored; slower",
+    "keep_largest": "keep only the largest component of a class where validation chose that; by default True",
+}
 DATASET = {
     "dataset_dir": "a folder of images and masks, a datalist or a CSV",
     "cache_dir": "where preprocessed cases are kept",
@@ -45,35 +51,60 @@ OUTPUTS = {
     "dicom_seg": "also write a DICOM SEG for each DICOM series",
 }
 AMP = {"amp": "mixed precision on a GPU; by default True"}
+SCORE = {
+    "masks": "a folder with a mask for each case",
+    "model": "score the cases and classes that evaluate would for this model",
+    "task": "a task file that names the labels; by default found from the data",
+    "output_dir": "by default evaluation/",
+}
+ATTENTION = {
+    "model": f"{ONE_MODEL}; by default a small skin-lesion model",
+    "input": INPUT["input"],
+    "point": "row and column, or a voxel's three indices; by default the middle of the predicted mask",
+    "output_dir": "by default attention/",
+}
 COMMANDS = {
     "train": ("Train a model; without --dataset_dir, on a heart phantom.", DATASET | PLAN | TRAINING | AMP),
-    "predict": ("Write a mask for each image.", MODEL | INPUT | OUTPUTS | AMP),
-    "evaluate": ("Score a model on held-out cases.", MODEL | DATASET | {"output_dir": "by default evaluation/"} | AMP),
+    "predict": ("Write a mask for each image.", MODELS | INPUT | OUTPUTS | AMP),
+    "evaluate": ("Score a model on held-out cases.", MODELS | DATASET | {"output_dir": "by default evaluation/"} | AMP),
     "check": ("Report every problem in a dataset, or else the plan for it.", DATASET | PLAN),
+    "score": ("Score another tool's masks against a labelled dataset.", DATASET | SCORE),
+    "attention": ("Draw where the deformable attention samples for a point.", ATTENTION),
 }
 CONFIGS = {"train": "train.json", "predict": "inference.json", "evaluate": "evaluate.json"}
-SWITCHES = {"resume", "checkpointing", "compile", "amp", *OUTPUTS.keys() - {"output_dir"}}
+FUNCTIONS = {  # imported when they are called
+    "check": "cli:check",
+    "score": "workflows.comparison:score_masks",
+    "attention": "workflows.attention:save_attention",
+}
+REQUIRED = {"check": {"dataset_dir"}, "score": {"masks", "dataset_dir"}, "attention": {"input"}}
+SEVERAL = {"predict": {"model", "input"}, "evaluate": {"model"}, "attention": {"input", "point"}}
+SWITCHES = {"resume", "mirror", "keep_largest", "checkpointing", "compile", "amp", *OUTPUTS.keys() - {"output_dir"}}
 PATHS = {"model", "input", "dataset_dir", "cache_dir", "output_dir", "task", "finetune"}
+PATHS |= {"masks", "data_license", "evaluation", "picture"}
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
+    typed, unknown = _parser().parse_known_args(arguments)  # first, since --help needs none of the slow imports
+
     from monai.bundle import run
 
     from .workflows.explain import explain
     from .workflows.locations import OWN_BUNDLE
 
     sys.excepthook = explain
-    typed, unknown = _parser().parse_known_args(arguments)
     options = {name: value for name, value in vars(typed).items() if value is not None}
     command = options.pop("command")
     if unknown:
         known = (f"--{name}" for name in COMMANDS[command][1] | COMMON)
         raise UserError(f"{unknown[0]}: there is no such option.{did_you_mean(unknown[0], known)}")
     warnings.filterwarnings("ignore", "parsing config_file")  # MONAI's caution about other people's configs
-    if command == "check":
-        _check(options)
-    else:
+    if command in CONFIGS:
         run(config_file=str(OWN_BUNDLE / "configs" / CONFIGS[command]), **options)
+    else:
+        logging.basicConfig(format="%(message)s", stream=sys.stdout)
+        logging.getLogger(__package__).setLevel(logging.INFO)
+        pkgutil.resolve_name(f"{__package__}.{FUNCTIONS[command]}")(**options)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -84,9 +115,12 @@ def _parser() -> argparse.ArgumentParser:
         for option, text in (options | COMMON).items():
             settings: dict[str, Any] = {"nargs": "?", "const": True} if option in SWITCHES else {}
             if option in PATHS:  # a Path, so that MONAI does not evaluate a name that starts with $ or @
-                settings = {"type": _path, "nargs": "+" if option == "input" else None}
-            required = (name, option) == ("check", "dataset_dir")
-            command.add_argument(f"--{option}", help=text, required=required, **settings)
+                settings["type"] = _path
+            if option == "point":
+                settings["type"] = int
+            if option in SEVERAL.get(name, ()):
+                settings["nargs"] = "+"
+            command.add_argument(f"--{option}", help=text, required=option in REQUIRED.get(name, ()), **settings)
     return parser
 
 
@@ -96,12 +130,10 @@ def _path(text: str) -> Path:
     return Path(text)
 
 
-def _check(typed: dict[str, Any]) -> None:
+def check(**typed: Any) -> None:
     from .workflows import train_options
     from .workflows.study import study, typed_choices
 
-    logging.basicConfig(format="%(message)s", stream=sys.stdout)
-    logging.getLogger(__package__).setLevel(logging.INFO)
     options = train_options(**typed)
     found = study(options, options.seed or 0, typed_choices(options), every_problem=True)
     print(f"No problems found. The plan:\n{found}")

@@ -4,10 +4,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from ..data.planning import describe
 from ..data.task import Task, read_task
 from ..storage import atomic_write, read_json, write_json, write_text
-from .locations import CARD, DATA_TERMS, OWN_BUNDLE, TASK, WEIGHTS
+from .card import model_card
+from .locations import CARD, DATA_TERMS, METADATA, OWN_BUNDLE, TASK, WEIGHTS
 from .record import Record, read_record
 
 COPIED = ("LICENSE", "configs/logging.conf", "configs/multi_gpu_train.json")
@@ -21,7 +21,7 @@ def write_bundle(folder: Path, task: Task, record: Record) -> None:
     own = {"preprocessing": record.preprocessing} if record.preprocessing else {}
     for name in WORKFLOWS:
         write_json(folder / name, read_json(OWN_BUNDLE / name) | own)
-    write_json(folder / "configs/metadata.json", metadata(task, record))
+    write_json(folder / METADATA, metadata(task, record))
     write_json(folder / TASK, task.model_dump(mode="json"))
     write_progress(folder, task, record)
 
@@ -44,8 +44,10 @@ def metadata(task: Task, record: Record) -> dict[str, Any]:
     tensor = {"spatial_shape": [*task.patch], "dtype": "float32", "value_range": [], "is_patch_data": True}
     image = {"type": "image", "format": "magnitude", "modality": task.intensity, "num_channels": task.channels}
     pred = {"type": "image", "format": "segmentation", "num_channels": task.num_classes}
+    channels = task.channel_names or ["image"] * task.channels
+    classes = dict(enumerate(["background", *task.class_names[1:]]))  # MONAI Label knows class 0 by that name
     structures = ", ".join(task.class_names[1:])
-    return read_json(OWN_BUNDLE / "configs/metadata.json") | {
+    return read_json(OWN_BUNDLE / METADATA) | {
         "monai_version": versions["monai"],
         "pytorch_version": versions["torch"],
         "numpy_version": versions["numpy"],
@@ -55,36 +57,10 @@ def metadata(task: Task, record: Record) -> dict[str, Any]:
         "description": f"ConvFormer ({task.preset}) that segments {structures} in {task.image_dims}D images",
         "data_type": "nibabel" if task.image_dims == 3 else "picture",
         "image_classes": f"{task.channels}-channel {task.intensity} data",
+        "label_classes": ", ".join(f"{value} is {name}" for name, value in task.labels.items()),
+        "pred_classes": f"{task.num_classes} channels of logits: {', '.join(classes.values())}",
         "network_data_format": {
-            "inputs": {"image": image | tensor | {"channel_def": {str(i): "image" for i in range(task.channels)}}},
-            "outputs": {"pred": pred | tensor | {"channel_def": dict(enumerate(task.class_names))}},
+            "inputs": {"image": image | tensor | {"channel_def": dict(enumerate(channels))}},
+            "outputs": {"pred": pred | tensor | {"channel_def": classes}},
         },
     }
-
-
-def model_card(task: Task, record: Record) -> str:
-    progress = record.progress
-    cases = ", ".join(f"{len(cases)} {side}" for side, cases in record.split.items())
-    score = "none" if progress.validation_dice is None else f"{progress.validation_dice:.4f}"
-    device = record.device if record.ranks == 1 else f"{record.ranks} processes, each with {record.device}"
-    facts = [
-        *describe(task).splitlines(),
-        f"  cases    {cases}{' (generated phantoms)' if record.phantom else ''}; seed {record.seed}",
-        f"  trained  {progress.iterations} steps in {progress.minutes:.1f} minutes on {device}"
-        + ("" if progress.finished else "; not finished"),
-        f"  weights  {task.keep}, from step {progress.saved_iteration}; validation Dice on the working grid: {score}",
-    ]
-    indented = "\n".join(f"  {line}" for line in facts)  # a code block, so that users' names stay text
-    return f"""# ConvFormer model
-
-For research, not for clinical use. The weights carry the terms of the data that they were trained on.
-
-{indented}
-
-A validation score that chose the weights is optimistic. With `monai-convformer` installed, from this folder:
-
-    python -m monai.bundle run --config_file configs/inference.json --input IMAGES --output_dir MASKS
-    python -m monai.bundle run --config_file configs/evaluate.json --dataset_dir DATASET --output_dir SCORES
-
-`configs/task.json` holds the task, and `configs/run.json` the versions, seed, split and configuration.
-"""

@@ -7,15 +7,17 @@ from ..storage import read_json
 
 TASK = Path("configs/task.json")
 RECORD = Path("configs/run.json")
+METADATA = Path("configs/metadata.json")
 WEIGHTS = Path("models/model.pt")
 CARD = Path("docs/README.md")
+SCORES = Path("models/metrics.json")  # of an evaluation of those weights
 DATA_TERMS = Path("docs/data_license.txt")
 CHECKPOINT = Path("checkpoint/state.pt")  # outside models/, where MONAI Label would offer it as a model
 LOCK = Path("checkpoint/lock")
 LOGS = Path("logs")
 
-_PACKAGE = Path(__file__).parents[1]
-OWN_BUNDLE = _PACKAGE / "bundle" if (_PACKAGE / "bundle").is_dir() else _PACKAGE.parent  # installed, or a checkout
+PACKAGE = Path(__file__).parents[1]
+OWN_BUNDLE = PACKAGE / "bundle" if (PACKAGE / "bundle").is_dir() else PACKAGE.parent  # installed, or a checkout
 
 
 def stock_preprocessing() -> dict[str, Any]:
@@ -24,7 +26,7 @@ def stock_preprocessing() -> dict[str, Any]:
 
 
 def shipped_models() -> dict[str, Path]:
-    return {folder.name: folder for folder in sorted((OWN_BUNDLE / "models").iterdir()) if (folder / WEIGHTS).is_file()}
+    return {path.parents[1].name: path.parents[1] for path in sorted(OWN_BUNDLE.glob(f"models/*/{WEIGHTS}"))}
 
 
 def shipped_tasks() -> dict[str, Path]:

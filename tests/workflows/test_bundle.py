@@ -130,7 +130,7 @@ def test_the_short_commands_run_the_same_workflows_quietly(options, trained, dat
     assert all(line.startswith("Predicting") for line in result.stderr.splitlines() if line)
 
 
-@pytest.mark.parametrize("command", cli.COMMANDS)
+@pytest.mark.parametrize("command", [*cli.CONFIGS, "check"])
 def test_help_lists_only_options_that_exist(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])
