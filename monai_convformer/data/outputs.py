@@ -2,9 +2,10 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from ..errors import UserError
 from ..storage import atomic_write, files_digest
@@ -22,6 +23,7 @@ class OutputFolder:
         self._contents: dict[str, set[str]] = defaultdict(set)
         self._jobs: dict[str, tuple[str, str]] = {}
         self._sources: dict[str, Sequence[str]] = {}
+        self.notes: dict[str, Any] = {}  # by job: what was recorded with its file
         for line in (path / LEDGER).read_bytes().splitlines() if (path / LEDGER).is_file() else ():
             with suppress(ValueError):  # a crash can cut a line short
                 self._note(*json.loads(line))
@@ -30,7 +32,7 @@ class OutputFolder:
         """The file that `job` wrote, if it is still as it was."""
         name, content = self._jobs.get(job, ("", ""))
         path = self.path / name
-        return path if path.is_file() and files_digest([path]) == content else None
+        return path if name and path.is_file() and files_digest([path]) == content else None
 
     def wrote(self, path: Path) -> bool:
         """Whether `path` is one of the ledger's files, edited or not."""
@@ -40,19 +42,24 @@ class OutputFolder:
         """Whether `path` is one of the ledger's files, and as it was written."""
         return self.wrote(path) and files_digest([path]) in self._contents[self._name(path)]
 
+    def discard(self, name: str) -> None:
+        """Remove a file that is out of date, unless it is foreign or was edited."""
+        if name in self._contents and (self.path / name).is_file() and self.unchanged(self.path / name):
+            (self.path / name).unlink()
+
     def refuse_foreign(self, name: str) -> None:
         path = self.path / name
         if path.exists() and files_digest([path]) not in self._contents.get(name, ()):
             raise UserError(f"{path}: was made or changed by something else. Move it, or use another --output_dir.")
 
     @contextmanager
-    def writing(self, name: str, job: str = "", source: Sequence[str] = ()) -> Iterator[Path]:
+    def writing(self, name: str, job: str = "", source: Sequence[str] = (), note: Any = None) -> Iterator[Path]:
         """`source` holds digests of where the input lies and of its content. With both changed, it is another scan."""
         self.refuse_foreign(name)
         earlier = self._sources.get(name) if (self.path / name).exists() else None
         if earlier and not set(earlier) & set(source):
             raise UserError(
-                f"{self.path / name}: is the mask of another image of that name. "
+                f"{self.path / name}: was made from another image of that name. "
                 "Give both as --input in one command, or use another --output_dir."
             )
         with atomic_write(self.path / name) as partial:
@@ -60,7 +67,7 @@ class OutputFolder:
                 yield partial
             except UserError as error:
                 raise UserError(str(error).replace(str(partial), str(self.path / name))) from error
-            entry = name, files_digest([partial]), job, source
+            entry = name, files_digest([partial]), job, source, note
             with (self.path / LEDGER).open("a", encoding="ascii") as ledger:  # first, so that no file is ever unknown
                 ledger.write(f"\n{json.dumps(entry)}")
             self._note(*entry)
@@ -69,7 +76,15 @@ class OutputFolder:
         path, folder = path.resolve(), self.path.resolve()
         return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else ""
 
-    def _note(self, name: str, content: str, job: str, source: Sequence[str]) -> None:
+    def _note(self, name: str, content: str, job: str, source: Sequence[str], note: Any = None) -> None:
         self._sources[name] = source
         self._contents[name].add(content)
-        self._jobs[job] = name, content
+        self._jobs[job], self.notes[job] = (name, content), note
+
+
+def written_by_us(paths: Iterable[Path]) -> set[Path]:
+    """The files, edited or not, that the ledger of any folder above them knows."""
+    real = {path: path.resolve() for path in paths}
+    above = {folder for parent in {path.parent for path in real.values()} for folder in (parent, *parent.parents)}
+    known = {f / name for f in above if (f / LEDGER).is_file() for name in OutputFolder(f)._contents}
+    return {path for path, target in real.items() if target in known}

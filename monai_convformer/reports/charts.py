@@ -54,7 +54,8 @@ def strips(title: str, rows: Sequence[Strip]) -> str:
     pitch = 72 if len(rows) <= 3 else 44
     labels = [row.name if len(row.name) <= 28 else f"{row.name[:27]}…" for row in rows]
     left, bottom = 24 + 7.5 * max(map(len, labels), default=0), pitch * len(rows)
-    least = min((score for row in rows for score in row.scores.values()), default=0)
+    drawn = (score for row in rows for score in (*row.scores.values(), *(row.interval or ()), row.mean))
+    least = min((score for score in drawn if score is not None), default=0)
     levels = ticks(min(least, 0.9), 1, 8)
 
     def x(score: float) -> float:

@@ -10,7 +10,7 @@ from PIL import Image
 
 from ..data.files import Scan
 from ..data.grid import Axes, thick_axis
-from ..data.task import MOST_CLASSES
+from ..data.task import MOST_CLASSES, Task
 from .planes import Plane, cut_across, fullest_slice
 
 _CHOSEN = "000000 1fb8a6 f2a33c 5b8def e8608a 9d7bea 8cc63f e85d3f 3cc7ee d9c83a c76bc9"
@@ -49,12 +49,22 @@ class Scene:
         spacing, arranged = axes.arrange(scan.spacing), [axes.apply(classes[None])[0] for classes in maps]
         return cls(axes.apply(scan.array), arranged, spacing, False, thick_axis(spacing, 2) or 0, window)
 
+    @classmethod
+    def working(cls, image: np.ndarray, maps: Sequence[np.ndarray], task: Task) -> "Scene":
+        """Of arrays on the task's working grid, where a stack's slices come first."""
+        if task.spacing is None:
+            return cls(image, maps, (1, 1), task.intensity == "photo")
+        if task.slice_axis is not None:
+            return cls(image, maps, (0, *task.spacing), False, 0)
+        return cls(image, maps, task.spacing, False, thick_axis(task.spacing, 2) or 0)
+
     def plane(self, side: int = SIDE, axis: int | None = None) -> Plane:
-        """The fullest plane across `axis`. Those of all axes have one scale, at which the longest has `side` pixels."""
-        axis = self.main_axis if axis is None else axis
+        """The fullest main plane, `side` pixels long. Planes across a given `axis` share the whole volume's scale."""
         extent = [count * step for count, step in zip(self.image.shape[1:], self.spacing, strict=True)]
-        cut = cut_across(axis, fullest_slice(self.maps, axis)) if len(extent) == 3 else [None, None]
-        return Plane.of(cut, extent, side / max(extent), self.is_picture)
+        across = self.main_axis if axis is None else axis
+        cut = cut_across(across, fullest_slice(self.maps, across)) if len(extent) == 3 else [None, None]
+        longest = max(length for length, at in zip(extent, cut, strict=True) if at is None or axis is not None)
+        return Plane.of(cut, extent, side / longest, self.is_picture)
 
 
 def overlay(scan: Scan, classes: np.ndarray, window: Sequence[float] | None = None) -> Image.Image:

@@ -25,7 +25,7 @@ HEADINGS = {
 
 @dataclass(frozen=True)
 class Results:
-    """Scored cases: the rows of `score_case`, their summary with its `intervals`, and the `examples` as JPEG by case."""
+    """The rows of `score_case`, their summary with its `intervals`, and the `examples` as JPEG by case."""
 
     rows: Sequence[Mapping[str, Any]]
     summary: Mapping[str, Any]

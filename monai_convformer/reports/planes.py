@@ -60,14 +60,9 @@ def cut_across(axis: int, index: int) -> list[int | None]:
 def fullest_slice(maps: Sequence[np.ndarray], axis: int) -> int:
     """The slice that shows the most of the most classes in the class maps, or else the middle one."""
     stacks = [np.moveaxis(classes, axis, 0) for classes in maps]
-    sparse = [max(1, side // SEARCH_SIDE) for side in stacks[0].shape]
-    shown = sum(
-        np.array(
-            [np.sqrt(np.bincount(plane.ravel())[1:]).sum() for plane in stack[:: sparse[0], :: sparse[1], :: sparse[2]]]
-        )
-        for stack in stacks
-    )
+    sparse = tuple(slice(None, None, max(1, side // SEARCH_SIDE)) for side in stacks[0].shape)
+    shown = sum(np.array([np.sqrt(np.bincount(one.ravel())[1:]).sum() for one in stack[sparse]]) for stack in stacks)
     if np.any(shown):
-        return int(np.argmax(shown)) * sparse[0]
+        return int(np.argmax(shown)) * sparse[0].step
     occupied = np.flatnonzero(sum(stack.any(axis=(1, 2)) for stack in stacks))  # what is small can slip through
     return int(occupied[len(occupied) // 2]) if len(occupied) else len(stacks[0]) // 2

@@ -1,97 +1,152 @@
-"""Batch inference: which inputs are still to do, their masks, and `results.json`."""
+"""Batch inference: which inputs are still to do, their masks and extras, `results.json` and `volumes.csv`."""
 
 import json
 import logging
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine, Events
 
 from .. import __version__
-from ..data.files import content_digest, mask_suffix, write_mask
+from ..data.files import content_digest, mask_suffix
+from ..data.files.write import save_mask
 from ..data.inputs import Input, find_inputs
-from ..data.outputs import OutputFolder
+from ..data.outputs import OutputFolder, written_by_us
 from ..data.transforms import stored_values
 from ..distributed import from_all_ranks, from_first_rank
 from ..errors import MOST_SHOWN, UserError
+from ..reports.tables import write_csv
 from ..storage import digest, files_digest, to_json
 from .bundle_runner import running_config
 from .evaluator import noting_error
+from .extras import EXTRAS, SIZE_COLUMNS, sizes
 from .model import TrainedModel
 from .options import PredictOptions
 
 logger = logging.getLogger(__name__)
 
-RESULTS = "results.json"
+RESULTS, VOLUMES = "results.json", "volumes.csv"
 
 
 class MaskWriter:
-    """Lists the inputs that need a mask as `data` and, attached to the evaluator, writes the masks."""
+    """Lists the inputs that need a mask as `data` and, attached to the evaluator, writes their files.
+
+    A thread writes one case while the next is computed.
+    """
 
     def __init__(self, options: PredictOptions, model: TrainedModel) -> None:
         self.given = options.input or ((options.dataset_dir,) if options.dataset_dir else ())
         self.task, self.folder = model.task, OutputFolder(options.output_dir or Path("predictions"))
-        self.folder.refuse_foreign(RESULTS)
-        inputs = self._inputs() if self.given else []  # MONAI's check of a bundle builds all this without an input
-        self.protected = {path.resolve() for item in inputs for path in item.images}
-        method = digest(
-            __version__, files_digest([model.weights]), model.task.model_dump_json(), to_json(running_config())
-        )
-        self.results, self.data = from_first_rank(lambda: self._pending(inputs, method))
-        self.done: list[tuple[int, dict[str, str]]] = []
+        self.wanted = [kind for kind in EXTRAS if getattr(options, kind)]
+        if options.dicom_seg and not find_spec("highdicom"):
+            raise UserError("--dicom_seg needs the highdicom package: pip install highdicom")
+        for name in (RESULTS, VOLUMES):
+            self.folder.refuse_foreign(name)
+        self.inputs = self._inputs() if self.given else []  # MONAI's check of a bundle builds this without an input
+        self.protected = {path.resolve() for item in self.inputs for path in item.images}
+        config = {key: value for key, value in running_config().items() if key not in EXTRAS}  # they change no mask
+        method = digest(__version__, files_digest([model.weights]), model.task.model_dump_json(), to_json(config))
+        self.outcomes, self.data = from_first_rank(lambda: self._pending(method))
+        self.done: list[tuple[int, dict[str, Any]]] = []
+        self.writer = ThreadPoolExecutor(1)
+        self.writing: Future | None = None
 
     def _inputs(self) -> list[Input]:
-        """Masks that were written among the inputs do not become inputs, unless they are named."""
-        named = {path.resolve() for path in self.given}
+        """What this or an earlier command wrote among the inputs does not become one, unless it is named."""
         found = find_inputs(self.given, channels=self.task.channels, exclude=self.folder.path)
-        return [item for item in found if item.images[0].resolve() in named or not self.folder.wrote(item.images[0])]
+        named = {path.resolve() for path in self.given}
+        outputs = {path for path in written_by_us(item.images[0] for item in found) if path.resolve() not in named}
+        if len(outputs) == len(found):
+            raise UserError(f"--input: {self.given[0]} holds only this program's own outputs. Give the images.")
+        return [item for item in found if item.images[0] not in outputs]
 
-    def _pending(self, inputs: list[Input], method: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        results, data = [], []
-        for index, item in enumerate(inputs):
-            results.append(result := {"input": str(item.images[0])})
-            with noting_error(result, item.images[0]):
+    def _pending(self, method: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        outcomes, data = [], []
+        for index, item in enumerate(self.inputs):
+            outcomes.append(outcome := {"input": str(item.images[0])})
+            with noting_error(outcome, item.images[0]):
                 source = digest(str(item.images[0].resolve())), content_digest(item.images)
                 job = digest(method, item.name, source[1])
-                if output := self.folder.finished(job):
-                    result["output"] = str(output.absolute())
+                if finished := self._finished(job):
+                    outcome |= finished
                 else:
                     data.append({"image": item.images, "name": item.name, "index": index, "job": job, "source": source})
-        if skipped := sum("output" in result for result in results):
+        if skipped := sum("output" in outcome for outcome in outcomes):
             logger.info(f"Skipping {skipped} inputs whose masks this model has already written.")
-        return results, data
+        return outcomes, data
+
+    def _finished(self, job: str) -> dict[str, Any] | None:
+        mask, note = self.folder.finished(job), self.folder.notes.get(job)
+        if mask and note and all(self.folder.finished(job + kind) for kind in self.wanted if kind in note["suits"]):
+            return {"output": str(mask.absolute()), **note}
+        return None
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.STARTED, self._refuse_no_input)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._write(engine.state.output))
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._hand_over(engine.state.output))
         engine.add_event_handler(Events.COMPLETED, self._report)
 
     def _refuse_no_input(self) -> None:
         if not self.given:
             raise UserError("Give --input: an image, a DICOM series' folder, a folder of either, or a list of them.")
 
+    def _hand_over(self, case: dict[str, Any]) -> None:
+        self._wait()  # so that cases do not pile up in memory
+        self.writing = self.writer.submit(self._write, dict(case))
+
+    def _wait(self) -> None:
+        if self.writing:
+            self.writing.result()
+
     def _write(self, case: dict[str, Any]) -> None:
-        if "error" not in case:
-            with noting_error(case, case["scan"].source):
-                name = f"{case['name']}_seg{mask_suffix(case['scan'])}"
-                path = self.folder.path / name
-                if path.resolve() in self.protected:
-                    raise UserError(f"{path}: is an input, so no mask may replace it. Use another --output_dir.")
-                with self.folder.writing(name, case["job"], case["source"]) as partial:
-                    write_mask(partial, stored_values(case["pred"][0], self.task), case["scan"])
-                case["output"] = str(path.absolute())
-        self.done.append((case["index"], {key: case[key] for key in case.keys() & {"output", "error"}}))
+        outcome: dict[str, Any] = {key: case[key] for key in case.keys() & {"error"}}
+        if not outcome:
+            with noting_error(outcome, case["scan"].source):
+                outcome |= self._write_files(case)
+        self.done.append((case["index"], outcome))
+
+    def _write_files(self, case: dict[str, Any]) -> dict[str, Any]:
+        scan, job, classes = case["scan"], case["job"], case["pred"][0]
+        mask = f"{case['name']}_seg{mask_suffix(scan)}"
+        extras = {kind: name for kind, extra in EXTRAS.items() if (name := extra.name(case["name"], scan))}
+        note = {"sizes": sizes(classes, scan, self.task), "suits": list(extras)}
+        with self.folder.writing(self._no_input(mask), job, case["source"], note) as partial:
+            save_mask(partial, stored_values(classes, self.task), scan)
+        due = {kind: name for kind, name in extras.items() if not self.folder.finished(job + kind)}
+        for name in due.values():  # they show an earlier mask
+            self.folder.discard(self._no_input(name))
+        for kind in filter(due.__contains__, self.wanted):
+            with self.folder.writing(due[kind], job + kind, case["source"]) as partial:
+                EXTRAS[kind].save(partial, case, self.task)
+        return {"output": str((self.folder.path / mask).absolute()), **note}
+
+    def _no_input(self, name: str) -> str:
+        path = self.folder.path / name
+        if path.exists() and path.resolve() in self.protected:
+            raise UserError(f"{path}: is an input, so no output may replace it. Use another --output_dir.")
+        return name
 
     def _report(self) -> None:
+        self._wait()
+        self.writer.shutdown()
         for index, outcome in from_all_ranks(self.done):
-            self.results[index] |= outcome
+            self.outcomes[index] |= outcome
         from_first_rank(self._write_results)
 
     def _write_results(self) -> None:
+        results = [{key: one[key] for key in ("input", "output", "error") if key in one} for one in self.outcomes]
         with self.folder.writing(RESULTS) as partial:
-            partial.write_text(json.dumps(self.results, indent=2) + "\n", encoding="ascii")
-        errors = [result["error"] for result in self.results if "error" in result]
-        summary = f"{len(self.results) - len(errors)} of {len(self.results)} masks are in {self.folder.path}"
+            partial.write_text(json.dumps(results, indent=2) + "\n", encoding="ascii")
+        done = {item.name: one for item, one in zip(self.inputs, self.outcomes, strict=True) if "output" in one}
+        with self.folder.writing(VOLUMES) as partial:
+            write_csv(partial, SIZE_COLUMNS, ({"case": name, **row} for name in done for row in done[name]["sizes"]))
+        for kind in self.wanted:
+            if unsuited := sum(kind not in one["suits"] for one in done.values()):
+                logger.warning(f"--{kind} is for {EXTRAS[kind].only_for}, so {unsuited} inputs got no such file.")
+        errors = [result["error"] for result in results if "error" in result]
+        summary = f"{len(done)} of {len(results)} masks are in {self.folder.path}"
         if errors:
             raise UserError("\n".join([*errors[:MOST_SHOWN], f"{summary}; {RESULTS} there lists every input."]))
-        logger.info(f"{summary}.")
+        logger.info(f"{summary}, and their sizes in {VOLUMES}.")

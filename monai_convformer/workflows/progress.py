@@ -60,6 +60,7 @@ class TrainingProgress:
         if hasattr(self, "bar") and (trainer.progress == 1 or trainer.should_terminate):
             self.bar.n = trainer.progress
             self.bar.close()
+            self.curves.flush()  # for the report
 
 
 class CaseProgress:

@@ -2,6 +2,7 @@
 
 import logging
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -26,11 +27,11 @@ _CENTIMETRES = 3  # the unit code of an ultrasound region
 
 def read_dicom(path: Path) -> Scan:
     """A folder of slices or an enhanced multi-frame file gives a volume, and a single frame a picture."""
-    headers = _series_headers(path) if path.is_dir() else {path: _header(path)}
+    headers = _headers(path)
     file, first = next(iter(headers.items()))
     if not _is_image(first):
         raise UserError(f"{path}: is DICOM, but not an image. Export a segmentation as NIfTI or .seg.nrrd.")
-    frames = [(header, index) for header in headers.values() for index in range(_frame_count(header))]
+    frames = _each_frame(headers)
     if len(frames) == 1:
         check_size((first.Columns, first.Rows), MAX_PIXELS, path)
         return picture_scan(_frames(file, first)[0], path, spacing=_pixel_spacing(first))
@@ -47,6 +48,14 @@ def read_dicom(path: Path) -> Scan:
     return volume_scan(array, affine, path, geometry_header(affine, array.shape[1:]), oriented=True)
 
 
+def source_images(path: Path) -> tuple[list[Dataset], Sequence[int]]:
+    """The headers behind `read_dicom`, and which of their frames each slice of its volume is."""
+    headers = _headers(path)
+    frames = _each_frame(headers)
+    order = stack_slices([_slice(*frame) for frame in frames], path)[0].tolist() if len(frames) > 1 else [0]
+    return list(headers.values()), order
+
+
 def are_slices(files: list[Path]) -> bool:
     """Whether two of the files have a position and share a series. Of a series, the first two do."""
     seen = set()
@@ -60,6 +69,14 @@ def are_slices(files: list[Path]) -> bool:
                 return True
             seen.add(header.get("SeriesInstanceUID"))
     return False
+
+
+def _headers(path: Path) -> dict[Path, Dataset]:
+    return _series_headers(path) if path.is_dir() else {path: _header(path)}
+
+
+def _each_frame(headers: dict[Path, Dataset]) -> list[tuple[Dataset, int]]:
+    return [(header, index) for header in headers.values() for index in range(_frame_count(header))]
 
 
 def _header(file: Path) -> Dataset:

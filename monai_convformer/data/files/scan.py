@@ -20,7 +20,7 @@ class Scan:
     array: np.ndarray = field(repr=False)  # (channels, *spatial), with 2 or 3 spatial axes
     affine: np.ndarray  # voxel to RAS millimetres; for a picture, a diagonal of the pixel spacing
     oriented: bool  # whether the file says which way is left
-    unit: Literal["mm", "pixel"]
+    unit: Literal["mm", "pixel"]  # pixel where the file states no spacing
     source: Path
     header: Nifti1Header | None = field(default=None, repr=False)  # a volume's geometry, as its mask will state it
     exif_orientation: int = 1  # the turn that was applied to display a picture
@@ -34,6 +34,12 @@ class Scan:
         return tuple(np.linalg.norm(self.affine[:3, : len(self.shape)], axis=0).tolist())
 
     @property
+    def voxel_size(self) -> float:
+        """A voxel's volume or a pixel's area. Under a tilted gantry it is less than the product of the spacings."""
+        edges = self.affine[:3, : len(self.shape)]
+        return float(np.sqrt(np.linalg.det(edges.T @ edges)))
+
+    @property
     def is_picture(self) -> bool:
         return self.header is None and len(self.shape) == 2
 
@@ -44,7 +50,8 @@ def volume_scan(array: np.ndarray, affine: np.ndarray, source: Path, header: Nif
         across = max(axis for axis in range(3) if array.shape[1 + axis] == 1)
         array = array.squeeze(1 + across)
         affine = affine[:, [*(axis for axis in range(3) if axis != across), across, 3]]
-    return Scan(array, affine, oriented, "mm", source, header)
+    unstated = not oriented and np.allclose(np.linalg.norm(affine[:3, : array.ndim - 1], axis=0), 1)
+    return Scan(array, affine, oriented, "pixel" if unstated else "mm", source, header)
 
 
 def picture_scan(

@@ -1,5 +1,6 @@
 """Writing a mask that overlays its image."""
 
+import zlib
 from pathlib import Path
 
 import nibabel as nib
@@ -19,26 +20,36 @@ def mask_suffix(scan: Scan) -> str:
 
 
 def write_mask(path: str | Path, values: np.ndarray, image: Scan) -> None:
-    """Write label values in the image's spatial shape. Of the image's header, only the geometry is carried over."""
+    """`save_mask`, whole or not at all."""
+    with atomic_write(Path(path)) as partial:
+        save_mask(partial, values, image)
+
+
+def save_mask(path: Path, values: np.ndarray, image: Scan) -> None:
+    """Save label values in the image's spatial shape. Of the image's header, only the geometry is carried over."""
     if values.shape != image.shape:
         raise ValueError(f"a mask of shape {values.shape} is not on the grid of {image.source}, {image.shape}")
-    values = compact(values)
-    if image.is_picture and values.min() < 0:
-        raise UserError(f"{path}: a PNG cannot hold the label value {values.min()}. Use values from 0 upwards.")
-    with atomic_write(Path(path)) as partial:
-        if image.is_picture:
-            _as_picture(values).save(partial, format="PNG")
-        else:
-            _as_nifti(values, image).to_filename(partial)
+    values = values if values.dtype == np.uint8 else compact(values)
+    if not image.is_picture:
+        save_nifti(path, values, image)
+    elif values.min() < 0:
+        raise UserError(f"{image.source}: a PNG cannot hold the label value {values.min()}. Use values from 0 upwards.")
+    else:
+        _as_picture(values).save(path, format="PNG", compress_type=zlib.Z_RLE)  # a mask is long runs
+
+
+def save_nifti(path: Path, values: np.ndarray, image: Scan, slope: float = 1) -> None:
+    """Save (*spatial) or (*spatial, channels) values on a volume's grid. Readers multiply them by `slope`."""
+    header = geometry_header(image.affine, image.shape) if image.header is None else image.header
+    kind = nib.Nifti2Image if isinstance(header, nib.Nifti2Header) else nib.Nifti1Image
+    shape, channels = header.get_data_shape(), values.shape[len(image.shape) :]
+    shape = (*shape, 1)[:3] + channels if channels else shape
+    volume = kind(values.reshape(shape), None, header, dtype=values.dtype)
+    volume.header.set_slope_inter(slope, 0)
+    volume.to_filename(path)
 
 
 def _as_picture(values: np.ndarray) -> Image.Image:
     if values.max() >= COLOUR:
         return Image.fromarray(to_colours(values).astype(np.uint8))
     return Image.fromarray(values if values.dtype == np.uint8 else values.astype(np.uint16))
-
-
-def _as_nifti(values: np.ndarray, image: Scan) -> nib.Nifti1Image:
-    header = geometry_header(image.affine, image.shape) if image.header is None else image.header
-    kind = nib.Nifti2Image if isinstance(header, nib.Nifti2Header) else nib.Nifti1Image
-    return kind(values.reshape(header.get_data_shape()), None, header, dtype=values.dtype)

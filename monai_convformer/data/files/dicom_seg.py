@@ -1,0 +1,71 @@
+"""Writing a DICOM Segmentation object that refers to the images that it was made from."""
+
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import highdicom as hd
+import numpy as np
+from pydicom.sr.coding import Code
+
+from monai_convformer import __version__
+from monai_convformer.errors import UserError
+
+from .dicom import source_images
+from .scan import Scan
+
+warnings.filterwarnings("ignore", module="highdicom")  # they quote the patient's name
+
+_TISSUE = Code("85756007", "SCT", "Tissue")  # what 3D Slicer gives a segment of which only the name is known
+_AI = Code("123110", "DCM", "Artificial Intelligence")
+# A segmentation must have these, if only empty, and anonymisers remove them.
+_MAY_BE_EMPTY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
+    *("AccessionNumber", "StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
+)
+
+
+def save_dicom_seg(
+    path: Path, classes: np.ndarray, image: Scan, names: Sequence[str], colours: Sequence[Sequence[int]]
+) -> None:
+    """A binary SEG of a class map on a DICOM image, with a segment for each of `names`: those of classes 1 to N."""
+    sources, order = source_images(image.source)
+    for header in sources:
+        for keyword in _MAY_BE_EMPTY:
+            header.setdefault(keyword, "")
+    frames = classes[None] if image.is_picture else classes.T[np.argsort(order)]
+    try:
+        segmentation = hd.seg.Segmentation(
+            sources,
+            frames,
+            hd.seg.SegmentationTypeValues.BINARY,
+            [_segment(index + 1, name, colours[index]) for index, name in enumerate(names)],
+            series_instance_uid=hd.UID(),
+            series_number=300,
+            sop_instance_uid=hd.UID(),
+            instance_number=1,
+            manufacturer="ConvFormer for MONAI",
+            manufacturer_model_name="ConvFormer",
+            software_versions=__version__,
+            device_serial_number="0",
+            series_description="ConvFormer segmentation, for research only",
+            specific_character_set="ISO_IR 192",
+        )
+    except (AttributeError, ValueError, TypeError) as error:  # its words may quote the header
+        lacking = re.search(r"has no attribute '(\w+)'", str(error))
+        problem = f"lacks {lacking[1]}, which a DICOM SEG needs" if lacking else "cannot be referred to by a DICOM SEG"
+        raise UserError(f"{image.source}: its header {problem}. Export it again, or leave out --dicom_seg.") from None
+    segmentation.save_as(path)
+
+
+def _segment(number: int, name: str, colour: Sequence[int]) -> hd.seg.SegmentDescription:
+    return hd.seg.SegmentDescription(
+        number,
+        re.sub(r"[\\\x00-\x1f]", " ", name).encode()[:64].decode(errors="ignore"),  # what a long string may hold
+        _TISSUE,
+        _TISSUE,
+        hd.seg.SegmentAlgorithmTypeValues.AUTOMATIC,
+        hd.AlgorithmIdentificationSequence("ConvFormer", _AI, __version__),
+        display_color=hd.color.CIELabColor.from_rgb(*colour),
+    )

@@ -1,0 +1,96 @@
+"""A run's HTML report: its curves, and how the weights that it kept do on the validation cases."""
+
+import copy
+import logging
+from typing import Any
+
+import numpy as np
+import torch
+from ignite.engine import Events
+
+from ..data.planning import describe
+from ..distributed import rank
+from ..metrics import SCORES, intervals, summarise
+from ..metrics.overlap import count
+from ..reports.charts import curve
+from ..reports.overlay import Scene, as_jpeg, comparison
+from ..reports.page import REPORT, Results, report
+from ..storage import write_text
+from .evaluator import CaseEvaluator, predict
+from .locations import LOGS, WEIGHTS
+from .record import read_record
+from .run import Run
+from .trainer import BudgetTrainer
+from .weights import load_weights
+
+logger = logging.getLogger(__name__)
+
+CURVES = {"loss": "Training loss", "val_mean_dice": "Validation Dice", "learning_rate": "Learning rate"}
+
+
+def read_curves(log_dir: str) -> dict[str, list[tuple[int, float]]]:
+    """TensorBoard's scalars as (step, value), over all the sittings of a run, less the steps that a crash undid."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # slow to import
+
+    events = EventAccumulator(log_dir, size_guidance={"scalars": 0}).Reload()
+    return {
+        name: sorted({event.step: event.value for event in events.Scalars(name)}.items())
+        for name in events.Tags()["scalars"]
+    }
+
+
+class TrainingReport:
+    """Writes the report when training ends or is stopped. It follows the saver and `TrainingProgress` as a handler.
+
+    The page shows patients' images, so it lies in `logs/`, which is no part of a bundle that is passed on.
+    """
+
+    def __init__(self, run: Run, evaluator: CaseEvaluator) -> None:
+        self.run, self.evaluator = run, evaluator
+
+    def attach(self, trainer: BudgetTrainer) -> None:
+        if rank() == 0 and not self.run.record.progress.finished:
+            trainer.add_event_handler(Events.TERMINATE | Events.COMPLETED, self._write)
+
+    def _write(self, trainer: BudgetTrainer) -> None:
+        folder, task, record = self.run.folder, self.run.task, read_record(self.run.folder)
+        progress, curves = record.progress, read_curves(self.run.log_dir)
+        results = self._validate(trainer) if progress.finished else None
+        notes = [f"The run is not finished. {trainer.stop_reason}"] if trainer.stop_reason else []
+        if results and task.keep == "best":
+            notes.append("These cases chose the weights, so their scores are optimistic. Evaluate on a test split.")
+        cases = ", ".join(f"{len(names)} {side}" for side, names in record.split.items())
+        facts = {
+            "Cases": f"{cases}{' (generated phantoms)' if record.phantom else ''}; seed {record.seed}",
+            **{line.split()[0].capitalize(): line.split(maxsplit=1)[-1] for line in describe(task).split("\n  ")},
+            "Trained": f"{trainer.state.iteration:,} steps in {trainer.seconds / 60:.1f} minutes on {record.device}",
+            "Weights": f"the {task.keep}, from step {progress.saved_iteration}" if progress.saved_iteration else "none",
+            "Scores": "of the validation cases, on the grid that the network works on" if results else "none",
+        }
+        charts = {
+            CURVES.get(name, name): curve(name, points, progress.saved_iteration if name.startswith("val") else None)
+            for name in {**CURVES, **curves}
+            if (points := curves.get(name))
+        }
+        path = folder / LOGS / REPORT
+        write_text(path, report(f"Training of {folder.resolve().name}", facts, notes, results, charts))
+        logger.info(f"The report is {path}.")
+
+    def _validate(self, trainer: BudgetTrainer) -> Results | None:
+        """Distances are left to evaluation, as the working grid does not always have a spacing."""
+        task, evaluator = self.run.task, self.evaluator
+        network = copy.deepcopy(evaluator.network)
+        load_weights(network, self.run.folder / WEIGHTS)
+        rows, pictures = [], {}
+        for index, case in enumerate(self.run.split.val):
+            if trainer.signal:
+                return None
+            sample: Any = evaluator.data_loader.dataset[index]  # type: ignore[union-attr]
+            logits = predict(sample["image"], network, evaluator.inferer, evaluator.amp)
+            maps = [np.asarray(sample["label"][0]), logits.max(dim=0).indices.to(torch.uint8).cpu().numpy()]
+            for name, tally in zip(task.class_names[1:], count(*maps[::-1], task.num_classes - 1), strict=True):
+                scores = dict.fromkeys(SCORES) | ({} if tally.status == "absent" else tally.scores())
+                rows.append({"case": case.name, "class": name, "status": tally.status, **scores})
+            pictures[case.name] = as_jpeg(comparison(Scene.working(np.asarray(sample["image"]), maps, task)))
+        patients = {case.name: case.group for case in self.run.split.val}
+        return Results(rows, summarise(rows) | {"intervals": intervals(rows, patients)}, pictures) if rows else None
