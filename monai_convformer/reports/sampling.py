@@ -74,7 +74,7 @@ def draw_samples(scene: Scene, point: np.ndarray, blocks: Sequence[Samples]) -> 
         for block in blocks
     ]
     sheet = joined(columns)
-    key = "White: the token that asks. Dots: where it samples in all layers, with a colour for each head. Area: weight."
+    key = "White: the token. Dots: its samples, coloured by head and sized by weight. Outside, it reads zeros."
     return joined([sheet, _caption(key, max(sheet.width, 2 * SIDE))], vertical=True)
 
 

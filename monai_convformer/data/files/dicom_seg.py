@@ -1,5 +1,6 @@
 """Writing a DICOM Segmentation object that refers to the images that it was made from."""
 
+import logging
 import re
 import warnings
 from collections.abc import Sequence
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import highdicom as hd
 import numpy as np
+from pydicom import Dataset
 from pydicom.sr.coding import Code
 
 from monai_convformer import __version__
@@ -15,6 +17,7 @@ from monai_convformer.errors import UserError
 from .dicom import source_images
 from .scan import Scan
 
+logger = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", module="highdicom")  # they quote the patient's name
 
 _TISSUE = Code("85756007", "SCT", "Tissue")  # what 3D Slicer gives a segment of which only the name is known
@@ -31,9 +34,7 @@ def save_dicom_seg(
 ) -> None:
     """A binary SEG of a class map on a DICOM image, with a segment for each of `names`: those of classes 1 to N."""
     sources, order = source_images(image.source)
-    for header in sources:
-        for keyword in _MAY_BE_EMPTY:
-            header.setdefault(keyword, "")
+    _complete(sources, image)
     frames = classes[None] if image.is_picture else classes.T[np.argsort(order)]
     try:
         segmentation = hd.seg.Segmentation(
@@ -52,11 +53,27 @@ def save_dicom_seg(
             series_description="ConvFormer segmentation, for research only",
             specific_character_set="ISO_IR 192",
         )
-    except (AttributeError, ValueError, TypeError) as error:  # its words may quote the header
+    except (AttributeError, KeyError, TypeError, ValueError) as error:  # its words may quote the header
         lacking = re.search(r"has no attribute '(\w+)'", str(error))
         problem = f"lacks {lacking[1]}, which a DICOM SEG needs" if lacking else "cannot be referred to by a DICOM SEG"
         raise UserError(f"{image.source}: its header {problem}. Export it again, or leave out --dicom_seg.") from None
     segmentation.save_as(path)
+
+
+def _complete(sources: Sequence[Dataset], image: Scan) -> None:
+    """Give the headers, in memory, what a segmentation takes from them and they lack."""
+    first = sources[0]
+    needed = ["StudyInstanceUID", "SeriesInstanceUID"]
+    needed += ["FrameOfReferenceUID"] if not image.is_picture or "ImagePositionPatient" in first else []
+    if invented := {keyword: hd.UID() for keyword in needed if not first.get(keyword)}:
+        logger.warning(f"{image.source}: has no {', '.join(invented)}, so a viewer may not link the DICOM SEG to it.")
+    for header in sources:
+        header.update(invented | {keyword: "" for keyword in _MAY_BE_EMPTY if keyword not in header})
+        header.SOPClassUID = header.get("SOPClassUID") or header.file_meta.MediaStorageSOPClassUID
+        header.SOPInstanceUID = header.get("SOPInstanceUID") or header.file_meta.MediaStorageSOPInstanceUID
+        if len(image.shape) == 3:  # viewers rebuild the volume from this, which scanners often state wrongly
+            header.SpacingBetweenSlices = round(image.voxel_size / (image.spacing[0] * image.spacing[1]), 6)
+            header.SliceThickness = header.get("SliceThickness") or header.SpacingBetweenSlices
 
 
 def _segment(number: int, name: str, colour: Sequence[int]) -> hd.seg.SegmentDescription:
