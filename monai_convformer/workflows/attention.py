@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from ..data.components import best_classes
 from ..data.files import content_digest
 from ..data.files.scan import dimensions
 from ..data.inputs import find_inputs
@@ -43,7 +44,7 @@ def attention_picture(
     case, task = model.preprocessing({"image": image}), model.task
     scan, grid, working = case["scan"], case["grid"], case["image"]
     if point is None:
-        centre = _middle(predict(working, model.network, model.inferer, amp=True).argmax(0).cpu().numpy())
+        centre = _middle(best_classes(predict([working], model.network, model.inferer, amp=True)[0]))
     elif len(point) != len(scan.shape) or not all(0 <= at < side for at, side in zip(point, scan.shape, strict=True)):
         raise UserError(f"--point: {[*point]} is no index into {scan.source}, which is {dimensions(scan.shape)}.")
     else:
@@ -68,7 +69,7 @@ def attention_picture(
 def save_attention(**typed: Any) -> None:
     """Write `attention_picture` for each scan in `input`, as NAME_attention.png in `output_dir`."""
     options = checked(AttentionOptions, typed, "--")
-    model = Segmenter(options.model or OWN_BUNDLE, str(options.device))
+    model = Segmenter(options.model or OWN_BUNDLE, device=str(options.device))
     folder = OutputFolder(options.output_dir or Path("attention"))
     for item in find_inputs(options.input or (), channels=model.task.channels, exclude=folder.path):
         if not folder.wrote(item.images[0]):

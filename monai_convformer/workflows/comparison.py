@@ -62,8 +62,7 @@ def score_masks(**typed: Any) -> None:
 
     refuse(map_cases(score, [*map(as_scored, cases)], "Scoring")[1])
     folder, dataset = options.masks.resolve().name, dataset_name(options.dataset_dir)
-    facts = {"Masks": folder, "Dataset": dataset, "Grid": "each label's own"}
-    scores.write(f"Scores of {folder} on {dataset}", facts, {"weights": []})
+    scores.write(f"Scores of {folder} on {dataset}", {"Masks": folder, "Dataset": dataset}, {"weights": []})
 
 
 def _candidates(folder: Path, listing: Listing) -> list[Path]:

@@ -18,7 +18,7 @@ from ..data.transforms import stored_values
 from ..distributed import from_all_ranks, from_first_rank
 from ..errors import MOST_SHOWN, UserError
 from ..reports.tables import write_csv
-from ..storage import digest, files_digest, to_json
+from ..storage import digest, to_json
 from .bundle_runner import running_config
 from .evaluator import noting_error
 from .extras import EXTRAS, SIZE_COLUMNS, sizes
@@ -47,7 +47,7 @@ class MaskWriter:
         self.inputs = self._inputs() if self.given else []  # MONAI's check of a bundle builds this without an input
         self.protected = {path.resolve() for item in self.inputs for path in item.images}
         config = {key: value for key, value in running_config().items() if key not in EXTRAS}  # they change no mask
-        method = digest(__version__, files_digest([model.weights]), model.task.model_dump_json(), to_json(config))
+        method = digest(__version__, model.digest, to_json(config))
         self.outcomes, self.data = from_first_rank(lambda: self._pending(method))
         self.done: list[tuple[int, dict[str, Any]]] = []
         self.writer = ThreadPoolExecutor(1)

@@ -42,7 +42,7 @@ def unseen_cases(listing: Listing, model: TrainedModel, cache: Path) -> list[dic
     cases = cases_to_score(listing)
     facts, problems = survey(cases, cache)
     refuse(problems)
-    learned, watched = model.record.learned, set(model.record.split["val"].values())
+    learned, watched = model.learned, model.choosers
     unseen = [case for case in cases if facts[case.name].pixels not in learned]
     if not unseen:
         raise UserError(f"{listing.root}: the model was trained on all of these cases, so none can be scored.")
@@ -70,7 +70,7 @@ class Scores:
         self.pictures: dict[str, bytes] = {}
 
     def add(self, case: Mapping[str, Any], scan: Scan, prediction: np.ndarray, reference: np.ndarray) -> None:
-        name, chose_weights = case["name"], case.get("validated", False) and self.task.keep == "best"
+        name, chose_weights = case["name"], case.get("validated", False)
         for row in score_case(prediction, reference, self.task.class_names[1:], scan.spacing):
             self.rows.append({"case": name, **row, "unit": scan.unit, "chose_weights": chose_weights})
         self.patients.append((name, case.get("patient")))
@@ -126,11 +126,11 @@ class ScoreWriter:
 
     def _report(self) -> None:
         refuse(from_all_ranks(self.problems))
-        model, dataset = self.model.folder.resolve().name, dataset_name(self.options.dataset_dir)
-        facts = {"Model": model, "Dataset": dataset, "Grid": "each label's own"}
-        self.scores.write(
-            f"Evaluation of {model} on {dataset}", facts, {"weights": [files_digest([self.model.weights])]}
-        )
+        members, dataset = self.model.members, dataset_name(self.options.dataset_dir)
+        model = " + ".join(member.folder.resolve().name for member in members)
+        facts = {"Model": f"{model}{', with mirroring' * self.options.mirror}", "Dataset": dataset}
+        method = {"weights": [files_digest([member.weights]) for member in members], "mirror": self.options.mirror}
+        self.scores.write(f"Evaluation of {model} on {dataset}", facts, method)
 
 
 def dataset_name(dataset_dir: Path | None) -> str:

@@ -5,9 +5,9 @@ import logging
 from typing import Any
 
 import numpy as np
-import torch
 from ignite.engine import Events
 
+from ..data.components import best_classes
 from ..data.planning import describe
 from ..distributed import rank
 from ..metrics import SCORES, intervals, summarise
@@ -86,8 +86,8 @@ class TrainingReport:
             if trainer.signal:
                 return None
             sample: Any = evaluator.data_loader.dataset[index]  # type: ignore[union-attr]
-            logits = predict(sample["image"], network, evaluator.inferer, evaluator.amp)
-            maps = [np.asarray(sample["label"][0]), logits.max(dim=0).indices.to(torch.uint8).cpu().numpy()]
+            (logits,) = predict([sample["image"]], network, evaluator.inferer, evaluator.amp)
+            maps = [np.asarray(sample["label"][0]), best_classes(logits)]
             for name, tally in zip(task.class_names[1:], count(*maps[::-1], task.num_classes - 1), strict=True):
                 scores = dict.fromkeys(SCORES) | ({} if tally.status == "absent" else tally.scores())
                 rows.append({"case": case.name, "class": name, "status": tally.status, **scores})
