@@ -19,6 +19,7 @@ from .explain import explain
 LITERALS = {"true": True, "false": False, "null": None}
 PATH = re.compile(r"""(^|['"])(/|~|[A-Za-z]:[/\\]|\\\\)""")  # absolute, also within an expression
 ENTRY_POINTS = {"imports", "bundle_root", "training", "run", "initialize", "finalize", "save_execute_config"}
+ENTRY_POINTS |= {"url"}  # `monai.bundle.load` passes the arguments of its download on
 
 
 def prepare() -> None:

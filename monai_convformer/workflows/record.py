@@ -20,6 +20,7 @@ class Progress(Checked):
     minutes: float = 0
     saved_iteration: int | None = None  # whose weights are in models/model.pt
     validation_dice: float | None = None  # of those weights, on the working grid
+    largest_component: tuple[int, ...] = ()  # the classes of which, by that validation, predictions keep one component
 
 
 class Record(Checked):

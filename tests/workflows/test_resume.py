@@ -107,6 +107,7 @@ def test_a_signal_cuts_validation_short_and_its_score_does_not_count(train, refu
 
     with monkeypatch.context() as patch:
         patch.setattr(evaluator, "predict", signalling)
+        patch.setattr(evaluator, "voxels_at_once", lambda _: 1)  # one case at a time
         assert "Stopped by SIGTERM" in refused(tmp_path)
     record = read(tmp_path / "configs/run.json")
     assert len(cases) == 1 < len(record["split"]["val"])
