@@ -1,0 +1,131 @@
+"""Our MONAI Label app: the stock bundle tasks, with strict loading, the earlier weights, and a choice of scan."""
+
+import logging
+import random
+import time
+from pathlib import Path
+from typing import Any
+
+from monailabel.interfaces.app import MONAILabelApp
+from monailabel.interfaces.datastore import Datastore
+from monailabel.interfaces.tasks.strategy import Strategy
+from monailabel.tasks.activelearning.first import First
+from monailabel.tasks.activelearning.random import Random
+from monailabel.tasks.infer.bundle import BundleInferTask
+from monailabel.tasks.train.bundle import BundleTrainTask
+from monailabel.utils.others.generic import name_to_device
+
+from .. import __version__
+from ..errors import UserError
+from ..workflows.locations import WEIGHTS
+from ..workflows.model import TrainedModel
+from ..workflows.rounds import ROUNDS, round_numbers
+from .uncertainty import uncertainty
+
+logger = logging.getLogger(__name__)
+
+SCORING_SECONDS = 20  # in one request, since somebody is waiting for it
+
+
+def weights_on_offer(bundle: Path) -> list[str]:
+    """The current weights, then each round's from the newest, as paths from `models/`."""
+    rounds = (ROUNDS / str(number) / WEIGHTS for number in reversed(round_numbers(bundle)))
+    return [WEIGHTS.name, *(f"../{path.as_posix()}" for path in rounds if (bundle / path).is_file())]
+
+
+def refuse_other_weights(request: dict[str, Any], bundle: Path) -> None:
+    """MONAI Label would quietly take the current ones."""
+    offered, asked = weights_on_offer(bundle), request.get("model_filename", WEIGHTS.name)
+    if (asked if isinstance(asked, str) else asked[0]) not in offered:
+        raise UserError(f"model_filename: {asked} is not one of {', '.join(offered)}.")
+
+
+class Segmentation(BundleInferTask):
+    def __init__(self, bundle: Path, conf: dict[str, str]) -> None:
+        super().__init__(str(bundle), conf, type="segmentation", load_strict=True)
+        self.bundle, task = bundle, TrainedModel(bundle).task
+        self.labels = {name: index for index, name in enumerate(task.class_names) if index}
+        self.dimension = task.image_dims  # the metadata has the network's, which may take a volume by slices
+
+    def config(self) -> dict[str, Any]:
+        return super().config() | {"model_filename": weights_on_offer(self.bundle)}
+
+    def __call__(self, request: dict[str, Any], callbacks: Any = None) -> Any:
+        refuse_other_weights(request, self.bundle)
+        self.bundle_config.parse(reset=True)  # fine-tuning may have changed the record, and with it the postprocessing
+        return super().__call__(request, callbacks)
+
+    def uncertainty(self, image: str) -> float:
+        data = self.config() | {"image": image, "device": (device := name_to_device(None)), "logging": "WARNING"}
+        data = self.run_pre_transforms(data, self.pre_transforms(data))
+        return uncertainty(self.run_inferer(data, device=device)["pred"])
+
+
+class FineTuning(BundleTrainTask):
+    def config(self) -> dict[str, Any]:
+        """Without the options that would fail: a round always starts from weights, and MLflow is not installed."""
+        stock = super().config()
+        options = {name: stock[name] for name in ("device", "max_epochs", "val_split", "multi_gpu", "gpus")}
+        return options | {"model_filename": weights_on_offer(Path(self.bundle_path))}
+
+    def __call__(self, request: dict[str, Any], datastore: Datastore) -> Any:
+        refuse_other_weights(request, Path(self.bundle_path))
+        if not request.get("pretrained", True):
+            raise UserError("pretrained: a model is only fine-tuned here. Train a new one with `convformer train`.")
+        self.bundle_config = self._load_bundle_config(self.bundle_path, self.bundle_config_path)  # a request edits it
+        return super().__call__(request, datastore)
+
+
+class MostUncertain(Strategy):
+    """Each request scores more of the unlabelled scans. A scan that was skipped waits until all have been offered."""
+
+    def __init__(self, model: Segmentation) -> None:
+        super().__init__("The scan that the model is least sure of")
+        self.model = model
+        self.scores: dict[str, float] = {}
+        self.offered: set[str] = set()
+        self.weights_time = 0
+
+    def __call__(self, request: dict[str, Any], datastore: Datastore) -> dict[str, Any] | None:
+        if (weights_time := (self.model.bundle / WEIGHTS).stat().st_mtime_ns) != self.weights_time:
+            self.scores, self.weights_time = {}, weights_time
+        unlabelled = set(datastore.get_unlabeled_images())
+        if not unlabelled:
+            return None
+        if unlabelled <= self.offered:
+            self.offered.clear()
+        waiting = unlabelled - self.offered
+        self._score([*waiting - self.scores.keys()], datastore)
+        scored = sorted(waiting & self.scores.keys())
+        chosen = max(scored, key=self.scores.__getitem__)
+        self.offered.add(chosen)
+        return {"id": chosen, "uncertainty": self.scores[chosen], "scored": len(scored), "waiting": len(waiting)}
+
+    def _score(self, images: list[str], datastore: Datastore) -> None:
+        deadline = time.monotonic() + SCORING_SECONDS
+        for image in random.sample(images, len(images)):
+            try:
+                self.scores[image] = self.model.uncertainty(datastore.get_image_uri(image))
+            except UserError as error:
+                logger.warning(error)
+                self.scores[image] = -1  # offered last
+            if time.monotonic() > deadline:
+                break
+
+
+class ConvFormerApp(MONAILabelApp):
+    """Serves the bundle in `app_dir/model/NAME`, where NAME is the `models` setting."""
+
+    def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
+        self.bundle = Path(app_dir, "model", conf["models"])
+        self.segmentation = Segmentation(self.bundle, conf)
+        super().__init__(app_dir, studies, conf, "ConvFormer", self.segmentation.description, __version__)
+
+    def init_infers(self) -> dict[str, Segmentation]:
+        return {self.bundle.name: self.segmentation}
+
+    def init_trainers(self) -> dict[str, FineTuning]:
+        return {self.bundle.name: FineTuning(str(self.bundle), self.conf)}
+
+    def init_strategies(self) -> dict[str, Strategy]:
+        return {"uncertain": MostUncertain(self.segmentation), "random": Random(), "first": First()}

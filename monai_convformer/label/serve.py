@@ -1,0 +1,66 @@
+"""Serve a copy of a model to MONAI Label's clients on this machine."""
+
+import argparse
+import json
+import os
+import re
+import sys
+from pathlib import Path
+
+from ..errors import UserError
+from ..storage import files_digest, write_text
+from ..workflows.bundle import copy_bundle
+from ..workflows.explain import explain
+from ..workflows.locations import WEIGHTS
+from ..workflows.model import TrainedModel
+from ..workflows.rounds import ROUNDS
+
+STOCK_APP = Path(sys.prefix, "monailabel/sample-apps/monaibundle/main.py")
+OUR_APP = "from monai_convformer.label.app import ConvFormerApp  # noqa: F401\n"
+SUFFIXES = ("nii.gz", "nii", "nrrd", "mha", "png", "jpg", "jpeg", "tif", "tiff", "bmp")
+
+
+def main() -> None:
+    sys.excepthook = explain
+    parser = argparse.ArgumentParser(prog="scripts/monailabel.sh", description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", type=Path, required=True, help="a run's folder or a shipped model")
+    parser.add_argument("--studies", type=Path, required=True, help="a folder of images; labels are saved in it")
+    parser.add_argument("--app_dir", type=Path, help="for the copy and its fine-tuning; by default runs/label-NAME")
+    parser.add_argument("--port", type=int, default=8000, help="on 127.0.0.1; by default 8000")
+    parser.add_argument("--stock", action="store_true", help="use MONAI Label's own monaibundle app")
+    typed = parser.parse_args()
+    if not typed.studies.is_dir():
+        raise UserError(f"--studies: {typed.studies} is not a folder.")
+
+    model = TrainedModel(typed.model).folder.resolve()
+    # The name goes into URLs, and these words in it would switch the stock app to another kind of task.
+    name = re.sub(r"(?i)deepedit|deepgrow|detection|[^\w-]", "_", model.name, flags=re.ASCII)
+    app = typed.app_dir or Path("runs", f"label-{name}")
+    write_app(app, app / "model" / name, model, STOCK_APP.read_text(encoding="utf-8") if typed.stock else OUR_APP)
+    print(f"Serving {app / 'model' / name} as {name} at http://127.0.0.1:{typed.port}", flush=True)
+
+    os.environ.setdefault("MONAI_LABEL_DATASTORE_FILE_EXT", json.dumps([f"*.{suffix}" for suffix in SUFFIXES]))
+    settings = {"app": app, "studies": typed.studies, "host": "127.0.0.1", "port": typed.port}
+    sys.argv[1:] = ["start_server", f"--uvicorn_app={__package__}.server:app"]
+    sys.argv += [f"--{key}={value}" for key, value in settings.items()]
+    sys.argv += ["--conf", "models", name, "--conf", "zoo_source", "local", "--conf", "sam2", "false"]
+    from monailabel.main import Main  # it reads the environment on import
+
+    Main().run()
+
+
+def write_app(app: Path, copy: Path, model: Path, code: str) -> None:
+    """A copy from an earlier start is kept, with its fine-tuning."""
+    if (copy / WEIGHTS).is_file():
+        known = [path for path in (copy / WEIGHTS, copy / ROUNDS / "0" / WEIGHTS) if path.is_file()]
+        if files_digest([model / WEIGHTS]) not in (files_digest([path]) for path in known):
+            raise UserError(f"{copy} is a copy of another model than {model}. Use another --app_dir.")
+    elif app.exists() and not copy.is_dir() and (app.is_file() or any(app.iterdir())):
+        raise UserError(f"--app_dir: {app} holds other things. Use a new folder.")
+    else:
+        copy_bundle(model, copy)
+    write_text(app / "main.py", code)
+
+
+if __name__ == "__main__":
+    main()
