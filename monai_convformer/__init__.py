@@ -1,12 +1,12 @@
 """ConvFormer for MONAI: a CNN and deformable-Transformer network, and a bundle that trains and runs it."""
 
 import importlib
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .errors import UserError
+from .startup import exit_quickly, importing, program
 
 if TYPE_CHECKING:
     from .networks import ConvFormer
@@ -36,5 +36,8 @@ def __getattr__(name: str) -> Any:
 
 
 # MONAI finds "_target_": "ConvFormer" only in imported modules. The command puts this off, to answer --help at once.
-if [Path(program).stem for program in sys.argv[:1]] != ["convformer"]:
-    importlib.import_module(".networks", __name__)
+if program() != "convformer":
+    with importing():
+        importlib.import_module(".networks", __name__)
+if program() in ("convformer", "monai.bundle.__main__"):
+    exit_quickly()

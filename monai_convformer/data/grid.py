@@ -16,6 +16,7 @@ from ..ops.upsampled_argmax_reference import running_argmax
 from .files import Scan
 
 MOST_WORKING_VOXELS = 2**30
+SLAB_VOXELS = 2**20
 THICK = 2.0  # an axis whose spacing is this many times the others' is the one that slices were taken along
 
 
@@ -29,6 +30,8 @@ class Axes:
     @classmethod
     def of(cls, scan: Scan, slice_axis: int | None = None) -> "Axes":
         """Pictures stay as they are, and the rest go to the nearest of RAS; with `slice_axis`, slices come first."""
+        if scan.is_picture:
+            return cls((), (0, 1))
         towards, signs = io_orientation(scan.affine[:, [*range(len(scan.shape)), 3]]).T
         order = np.argsort(towards).tolist()
         if slice_axis is not None:
@@ -162,4 +165,10 @@ def _floats(array: np.ndarray) -> Tensor:
 def _resize_as_stored(array: np.ndarray, shape: Sequence[int]) -> Tensor:
     """Resize in the order that the array has in memory: transposing a whole scan takes longer than shrinking it."""
     order = np.argsort([-abs(stride) for stride in array.strides], kind="stable")
-    return resize(_floats(array.transpose(order)), [shape[axis] for axis in order]).permute(*np.argsort(order))
+    stored, wanted = array.transpose(order), [shape[axis] for axis in order]
+    if wanted[0] > len(stored) or stored.size <= SLAB_VOXELS:
+        return resize(_floats(stored), wanted).permute(*np.argsort(order))
+    # The inner axes go first, slab by slab, so that a large scan is never held as floats.
+    slabs = np.array_split(stored, min(len(stored), ceil(stored.size / SLAB_VOXELS)))
+    inner = torch.cat([resize(_floats(slab), [len(slab), *wanted[1:]]) for slab in slabs])
+    return resize(inner, wanted).permute(*np.argsort(order))

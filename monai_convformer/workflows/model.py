@@ -27,7 +27,8 @@ MEANING = ("image_dims", "channels", "channel_names", "intensity", "window", "sl
 
 def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
     """The untrained network that a run recorded."""
-    component = ConfigComponent(definition | overrides)
+    is_dotted = "." in str(definition.get("_target_"))  # and so needs no search through MONAI's modules
+    component = ConfigComponent(definition | overrides, excludes="monai" if is_dotted else None)
     target = locate(str(component.resolve_module_name()))
     if not (isinstance(target, type) and issubclass(target, nn.Module)):
         raise UserError(f"The model's network, {definition.get('_target_')}, is not an installed torch module.")

@@ -3,10 +3,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from nibabel import Nifti1Header
 from torch.nn import functional as F
 
+from monai_convformer.data import grid as grids
 from monai_convformer.data.files import Scan
-from monai_convformer.data.grid import Grid
+from monai_convformer.data.grid import Grid, resize
 
 
 def random_grid(random, dims, spacing):
@@ -14,7 +16,7 @@ def random_grid(random, dims, spacing):
     affine[:dims, :dims] = np.diag(random.uniform(0.5, 2, dims) * random.choice([-1, 1], dims))[
         random.permutation(dims)
     ]
-    scan = Scan(np.zeros((1, *random.integers(5, 20, dims))), affine, True, "mm", Path("scan"))
+    scan = Scan(np.zeros((1, *random.integers(5, 20, dims))), affine, True, "mm", Path("scan"), Nifti1Header())
     return scan, Grid.of(scan, [spacing] * dims, None, None)
 
 
@@ -35,3 +37,13 @@ def test_probabilities_are_the_softmax_of_interpolated_logits():
     logits = torch.randn(3, *grid.shape, generator=torch.Generator().manual_seed(0))
     expected = F.interpolate(logits[None], grid.scan_shape, mode="trilinear")[0].softmax(0)
     np.testing.assert_allclose(grid.axes.apply(grid.probabilities_to_scan(logits)), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_resizing_by_slabs_equals_resizing_at_once(seed, monkeypatch):
+    random = np.random.default_rng(seed)
+    scan, grid = random_grid(random, dims=2 + seed % 2, spacing=1.5)
+    array = random.normal(size=scan.array.shape).astype("f", order="CF"[seed % 4 // 2])
+    monkeypatch.setattr(grids, "SLAB_VOXELS", 20)
+    expected = resize(torch.from_numpy(grid.axes.apply(array)[0].copy()), grid.shape)
+    torch.testing.assert_close(grid.image_to_working(array)[0], expected)

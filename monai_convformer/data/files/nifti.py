@@ -2,13 +2,14 @@
 
 import gzip
 import logging
+from io import BufferedIOBase
+from math import prod
 from pathlib import Path
 
 import numpy as np
 from nibabel.affines import voxel_sizes
 from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
-from nibabel.volumeutils import array_from_file
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from monai_convformer.errors import UserError
@@ -21,6 +22,7 @@ _GEOMETRY_FIELDS = (
     *("quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
 )
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
+_PIECE = 2**18
 _SILENT = logging.Logger(__name__, logging.CRITICAL + 1)  # nibabel prints each field that it repairs
 
 
@@ -36,7 +38,8 @@ def read_nifti(path: Path) -> Scan:
         grid = (*shape, 1, 1)[:3]
         affine = _true_affine(header, grid, path)
         offset = header.get_data_offset() or kind.single_vox_offset
-        stored = array_from_file(shape, header.get_data_dtype(), file, offset, mmap=False)
+        file.seek(offset)
+        stored = _voxels(file, shape, header.get_data_dtype())
         file.read(1)  # gzip compares its checksum only on reaching the end
 
     if stored.dtype.names:
@@ -51,6 +54,16 @@ def read_nifti(path: Path) -> Scan:
     for name in _GEOMETRY_FIELDS:
         geometry[name] = header[name]
     return volume_scan(array, affine, path, geometry, oriented=bool(header["sform_code"] or header["qform_code"]))
+
+
+def _voxels(file: BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """A piece at a time: gzip would otherwise build a second copy of the whole scan."""
+    data = np.empty(prod(shape) * dtype.itemsize, np.uint8)
+    for start in range(0, len(data), _PIECE):
+        piece = data[start : start + _PIECE]
+        if file.readinto(piece.data) != len(piece):
+            raise EOFError
+    return data.view(dtype).reshape(shape, order="F")
 
 
 def geometry_header(affine: np.ndarray, shape: tuple[int, ...]) -> Nifti1Header:
