@@ -50,6 +50,17 @@ def test_orthogonalising_evens_out_singular_values_and_keeps_directions(shape):
     assert torch.allclose(inner, torch.eye(16), atol=0.35)
 
 
+@pytest.mark.parametrize("rank", [1, 8, 128])
+def test_steps_on_the_gram_matrix_equal_plain_ones_also_at_low_rank(rank):
+    torch.manual_seed(0)
+    matrices = torch.randn(1, 128, rank) @ torch.randn(1, rank, 3456)
+    x = matrices.double() / matrices.norm()
+    for _ in range(5):
+        gram = x @ x.mT
+        x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
+    assert (orthogonalise(matrices) - x).norm() < 0.01 * x.norm()
+
+
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_optimizer_does_not_depend_on_memory_layout(name):
     torch.manual_seed(0)
