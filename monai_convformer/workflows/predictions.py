@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
@@ -28,12 +29,13 @@ from .options import PredictOptions
 logger = logging.getLogger(__name__)
 
 RESULTS, VOLUMES = "results.json", "volumes.csv"
+MOST_WAITING, MOST_WAITING_BYTES = 32, 2**26  # cases not yet written: small ones come a batch at a time
 
 
 class MaskWriter:
     """Lists the inputs that need a mask as `data` and, attached to the evaluator, writes their files.
 
-    A thread writes one case while the next is computed.
+    A thread writes them while the next cases are computed.
     """
 
     def __init__(self, options: PredictOptions, model: TrainedModel) -> None:
@@ -51,7 +53,7 @@ class MaskWriter:
         self.outcomes, self.data = from_first_rank(lambda: self._pending(method))
         self.done: list[tuple[int, dict[str, Any]]] = []
         self.writer = ThreadPoolExecutor(1)
-        self.writing: Future | None = None
+        self.waiting: deque[tuple[Future, int]] = deque()
 
     def _inputs(self) -> list[Input]:
         """What this or an earlier command wrote among the inputs does not become one, unless it is named."""
@@ -93,12 +95,13 @@ class MaskWriter:
             raise UserError("Give --input: an image, a DICOM series' folder, a folder of either, or a list of them.")
 
     def _hand_over(self, case: dict[str, Any]) -> None:
-        self._wait()  # so that cases do not pile up in memory
-        self.writing = self.writer.submit(self._write, dict(case))
+        self._wait(MOST_WAITING)
+        size = 0 if "error" in case else case["scan"].array.nbytes + case["logits"].nbytes
+        self.waiting.append((self.writer.submit(self._write, dict(case)), size))
 
-    def _wait(self) -> None:
-        if self.writing:
-            self.writing.result()
+    def _wait(self, most: int) -> None:
+        while len(self.waiting) > most or sum(size for _, size in self.waiting) > MOST_WAITING_BYTES:
+            self.waiting.popleft()[0].result()
 
     def _write(self, case: dict[str, Any]) -> None:
         outcome: dict[str, Any] = {key: case[key] for key in case.keys() & {"error"}}
@@ -129,7 +132,7 @@ class MaskWriter:
         return name
 
     def _report(self) -> None:
-        self._wait()
+        self._wait(0)
         self.writer.shutdown()
         for index, outcome in from_all_ranks(self.done):
             self.outcomes[index] |= outcome

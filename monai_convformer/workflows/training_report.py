@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,8 @@ def read_curves(log_dir: str) -> dict[str, list[tuple[int, float]]]:
     """TensorBoard's scalars as (step, value), over all the sittings of a run, less the steps that a crash undid."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator  # slow to import
 
+    if not Path(log_dir).is_dir():
+        return {}
     events = EventAccumulator(log_dir, size_guidance={"scalars": 0}).Reload()
     return {
         name: sorted({event.step: event.value for event in events.Scalars(name)}.items())
@@ -82,15 +85,16 @@ class TrainingReport:
         network = copy.deepcopy(evaluator.network)
         load_weights(network, self.run.folder / WEIGHTS)
         rows, pictures = [], {}
-        for index, case in enumerate(self.run.split.val):
+        dataset: Any = evaluator.data_loader.dataset  # type: ignore[union-attr]
+        for index, item in enumerate(dataset.data):
             if trainer.signal:
                 return None
-            sample: Any = evaluator.data_loader.dataset[index]  # type: ignore[union-attr]
+            sample, case = dataset[index], item.get("name", f"case {index + 1}")
             (logits,) = predict([sample["image"]], network, evaluator.inferer, evaluator.amp)
             maps = [np.asarray(sample["label"][0]), best_classes(logits)]
             for name, tally in zip(task.class_names[1:], count(*maps[::-1], task.num_classes - 1), strict=True):
                 scores = dict.fromkeys(SCORES) | ({} if tally.status == "absent" else tally.scores())
-                rows.append({"case": case.name, "class": name, "status": tally.status, **scores})
-            pictures[case.name] = as_jpeg(comparison(Scene.working(np.asarray(sample["image"]), maps, task)))
+                rows.append({"case": case, "class": name, "status": tally.status, **scores})
+            pictures[case] = as_jpeg(comparison(Scene.working(np.asarray(sample["image"]), maps, task)))
         patients = {case.name: case.group for case in self.run.split.val}
         return Results(rows, summarise(rows) | {"intervals": intervals(rows, patients)}, pictures) if rows else None
