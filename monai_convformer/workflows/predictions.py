@@ -29,13 +29,14 @@ from .options import PredictOptions
 logger = logging.getLogger(__name__)
 
 RESULTS, VOLUMES = "results.json", "volumes.csv"
+WRITERS = 4  # a small file takes longer to reach the disk than to make
 MOST_WAITING, MOST_WAITING_BYTES = 32, 2**26  # cases not yet written: small ones come a batch at a time
 
 
 class MaskWriter:
     """Lists the inputs that need a mask as `data` and, attached to the evaluator, writes their files.
 
-    A thread writes them while the next cases are computed.
+    Threads write them while the next cases are computed.
     """
 
     def __init__(self, options: PredictOptions, model: TrainedModel) -> None:
@@ -52,7 +53,7 @@ class MaskWriter:
         method = digest(__version__, model.digest, to_json(config))
         self.outcomes, self.data = from_first_rank(lambda: self._pending(method))
         self.done: list[tuple[int, dict[str, Any]]] = []
-        self.writer = ThreadPoolExecutor(1)
+        self.writer = ThreadPoolExecutor(WRITERS)
         self.waiting: deque[tuple[Future, int]] = deque()
 
     def _inputs(self) -> list[Input]:
