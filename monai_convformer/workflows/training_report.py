@@ -92,7 +92,7 @@ class TrainingReport:
             sample, case = dataset[index], item.get("name", f"case {index + 1}")
             (logits,) = predict([sample["image"]], network, evaluator.inferer, evaluator.amp)
             maps = [np.asarray(sample["label"][0]), best_classes(logits)]
-            for name, tally in zip(task.class_names[1:], count(*maps[::-1], task.num_classes - 1), strict=True):
+            for name, tally in zip(task.class_names[1:], count(maps[1], maps[0], task.num_classes - 1), strict=True):
                 scores = dict.fromkeys(SCORES) | ({} if tally.status == "absent" else tally.scores())
                 rows.append({"case": case, "class": name, "status": tally.status, **scores})
             pictures[case] = as_jpeg(comparison(Scene.working(np.asarray(sample["image"]), maps, task)))

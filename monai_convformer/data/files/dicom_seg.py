@@ -68,7 +68,8 @@ def _complete(sources: Sequence[Dataset], image: Scan) -> None:
     if invented := {keyword: hd.UID() for keyword in needed if not first.get(keyword)}:
         logger.warning(f"{image.source}: has no {', '.join(invented)}, so a viewer may not link the DICOM SEG to it.")
     for header in sources:
-        header.update(invented | {keyword: "" for keyword in _MAY_BE_EMPTY if keyword not in header})
+        for keyword, value in (invented | {name: "" for name in _MAY_BE_EMPTY if name not in header}).items():
+            setattr(header, keyword, value)
         header.SOPClassUID = header.get("SOPClassUID") or header.file_meta.MediaStorageSOPClassUID
         header.SOPInstanceUID = header.get("SOPInstanceUID") or header.file_meta.MediaStorageSOPInstanceUID
         if len(image.shape) == 3:  # viewers rebuild the volume from this, which scanners often state wrongly

@@ -31,7 +31,7 @@ def masks_by_case(files: Sequence[Path], folder: Path, cases: Sequence[Case], li
     for file in files:
         key = _key(_parts(file, folder))
         shorter = (whole_keys[key[start:]] for start in range(len(key)))
-        owners = sorted(filter(found.__contains__, endings[key] or next(filter(None, shorter), ())))
+        owners = sorted(filter(found.__contains__, endings[key] or next(filter(None, shorter), set())))
         if len(owners) > 1:
             problems.append(f"{file}: could be the mask of {owners[0]} or of {owners[1]}. Give it the case's folders.")
         for name in owners:
