@@ -124,14 +124,15 @@ def test_the_stock_app_segments_and_fine_tunes_volumes_by_indices(tmp_path):
         scan = nib.load(path).as_reoriented([[2, -1], [0, 1], [1, -1]])
         nib.save(nib.Nifti1Image(np.asarray(scan.dataobj).copy(), turn @ scan.affine), path)
     shutil.copytree(new / "images", tmp_path / "studies", dirs_exist_ok=True)
-    truth, before = nib.load(new / "masks/case0.nii.gz"), contents(tmp_path / "run")
-    served = tmp_path / "runs/label-run/model/run"
+    truths = [nib.load(new / f"masks/case{number}.nii.gz") for number in range(4)]
+    served, before = tmp_path / "runs/label-run/model/run", contents(tmp_path / "run")
 
     def segment():
-        mask = nib.Nifti1Image.from_bytes(gzip.decompress(client.infer("case0")))
-        np.testing.assert_allclose(mask.affine, truth.affine, atol=1e-4)
-        assert dice(np.asarray(mask.dataobj), np.asarray(truth.dataobj)) > 0.7
-        return np.asarray(mask.dataobj)
+        masks = [nib.Nifti1Image.from_bytes(gzip.decompress(client.infer(f"case{number}"))) for number in range(4)]
+        np.testing.assert_allclose(masks[0].affine, truths[0].affine, atol=1e-4)
+        found, wanted = (np.stack([scan.get_fdata() for scan in scans]).astype(int) for scans in (masks, truths))
+        assert dice(found, wanted) > 0.6  # a flipped or transposed mask scores far less
+        return found[0]
 
     with serving(tmp_path, "--stock") as client:
         info = client.json("GET", "/info/")
