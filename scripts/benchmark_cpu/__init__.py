@@ -1,0 +1,1 @@
+"""Every CPU figure, each beside its peer."""

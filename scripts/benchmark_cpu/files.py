@@ -1,0 +1,158 @@
+"""Predictions from file to file, scores and start-up."""
+
+import os
+from collections.abc import Generator, Iterator
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import mkdtemp
+
+import nibabel as nib
+import numpy as np
+import torch
+from monai.bundle import run
+from monai.metrics import compute_average_surface_distance, compute_dice, compute_hausdorff_distance
+
+from monai_convformer.metrics import score_case
+from monai_convformer.storage import write_json
+from monai_convformer.workflows import TrainedModel
+from monai_convformer.workflows.locations import OWN_BUNDLE
+from scripts.benchmark_cpu import inputs, stock_configs
+from scripts.benchmark_cpu.bench import Bench, Row, Work, by, flags
+from scripts.timing import Timing
+
+INFERENCE = OWN_BUNDLE / "configs/inference.json"
+BUNDLE = ("-m", "monai.bundle", "run", "--config_file")
+SHORT = "`convformer predict`"
+COMMANDS = {
+    "`python -m monai.bundle run`": (*BUNDLE, INFERENCE),
+    SHORT: ("-m", "monai_convformer", "predict"),
+}
+STOCK = {"auto": "A stock MONAI config around our network", "reference": 'The same with `backend="reference"`'}
+TINY_SPACING, SMALL_SPACING, QUICK_SPACING = 1.6, 1.2, 6.0  # millimetres
+
+
+def ct_rows(bench: Bench) -> Iterator[Row | str]:
+    """An enlarged phantom with eight classes, from file to mask. Whole processes; ours writes no previews."""
+    scan, model = inputs.ct(bench)[0], _tiny_model(bench)
+    work = f"{by(inputs.ct_shape(bench))}, {_described(model)}"
+    ours, stock = yield from _against_stock(bench, work, model, scan.parent)
+    same = bench.forked(lambda: np.mean(inputs.classes(_mask(ours)) == inputs.voxels(_mask(stock))))
+    yield f"Our mask and the stock config's agree on {same:.2%} of the voxels."
+
+
+def picture_rows(bench: Bench) -> Iterator[Row]:
+    """From a folder to masks, with the default model. Whole processes; ours writes no previews."""
+    folder = inputs.pictures(bench)
+    work = f"{len(list(folder.iterdir()))} {'' if bench.pictures else 'generated '}pictures"
+    yield from _against_stock(bench, work, OWN_BUNDLE, folder)
+
+
+def start_rows(bench: Bench) -> Iterator[Row]:
+    """A whole prediction of one picture, with the kernels cached."""
+    picture, bare = min(inputs.pictures(bench).iterdir()), bench.python("-c", "import monai.bundle")
+    for command in COMMANDS:
+        ours, _ = _predict(bench, command, OWN_BUNDLE, picture)
+        yield Row(command, ours, "`import monai.bundle` alone", bare, f"{ours.seconds - bare.seconds:+.1f} s")
+
+
+def score_rows(bench: Bench) -> Iterator[Row]:
+    """The `tiny` model's mask of the CT. Memory is what scoring adds to the two masks."""
+    scan, reference = inputs.ct(bench)
+    mask = _mask(_predict(bench, SHORT, _tiny_model(bench), scan.parent)[1])
+    spacing = [float(side) for side in nib.Nifti1Image.from_filename(scan).header.get_zooms()]
+    names = list(inputs.HEART_TASK["labels"])[1:]
+
+    def ours() -> Work:
+        return partial(score_case, inputs.classes(mask), inputs.classes(reference), names, spacing)
+
+    def theirs() -> Work:
+        return partial(_monai_scores, inputs.classes(mask), inputs.classes(reference), len(names), spacing)
+
+    peer = "MONAI's Dice, Hausdorff, HD95 and surface distance"
+    yield Row(f"All scores, {by(inputs.ct_shape(bench))}", bench.once(ours), peer, bench.once(theirs))
+
+
+def nnunet_rows(bench: Bench) -> Iterator[Row | str]:
+    """The CT from file to mask at one spacing, each with its own plan. Whole processes, without mirroring."""
+    if not (bench.nnunet or find_spec("nnunetv2")):
+        yield "Skipped: nnunetv2 is not installed, and no --nnunet was given."
+        return
+    scan, folder = inputs.ct(bench)[0], bench.folder / "nnunet"
+    spacing = QUICK_SPACING if bench.quick else SMALL_SPACING
+    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), bench.nnunet and str(bench.nnunet)]))
+    nnunet = partial(bench.python, "-m", "scripts.benchmark_cpu.nnunet", PYTHONPATH=path)
+    if not folder.exists():
+        _write_nnunet_dataset(bench, folder / "Dataset001_Heart")
+        nnunet("plan", folder, spacing)
+    model = inputs.heart_model(bench, "small", spacing, 1 if bench.quick else 12, batch_size=1)
+    ours, masks = _predict(bench, SHORT, model, scan.parent)
+    theirs = nnunet("predict", folder, scan)
+    yield Row(f"{by(inputs.ct_shape(bench))}, {_described(model)}", ours, (folder / "name.txt").read_text(), theirs)
+    own, other = bench.forked(lambda: [np.mean(inputs.voxels(_mask(each)) > 0) for each in (masks, folder)])
+    yield f"Ours is barely trained and labels {own:.0%} of the voxels; nnU-Net, on random weights, {other:.0%}."
+
+
+def _against_stock(bench: Bench, work: str, model: Path, images: Path) -> Generator[Row, None, tuple[Path, Path]]:
+    """Both have the same weights, patch and overlap. Returns the folders of our masks and of the last peer's."""
+    _cache_kernels(bench, model)  # the stock config uses them too
+    for backend, peer in STOCK.items():
+        folder = Path(mkdtemp(dir=bench.folder))
+        write_json(folder / "stock.json", stock_configs.inference(TrainedModel(model), images, folder, backend))
+        theirs = bench.python(*BUNDLE, folder / "stock.json")
+        for command in COMMANDS:
+            ours, masks = _predict(bench, command, model, images)
+            yield Row(f"{work}, by {command}", ours, peer, theirs)
+    return masks, folder
+
+
+@cache
+def _predict(bench: Bench, command: str, model: Path, images: Path) -> tuple[Timing, Path]:
+    """Each time into a new folder, since masks that are there would be kept."""
+    _cache_kernels(bench, model)
+    folder = Path(mkdtemp(dir=bench.folder))
+    options = flags(model=model, input=images, output_dir=folder, device="cpu", preview=False, keep_largest=False)
+    return bench.python(*COMMANDS[command], *options), folder
+
+
+@cache
+def _cache_kernels(bench: Bench, model: Path) -> None:
+    folder = inputs.pictures(bench) if model == OWN_BUNDLE else inputs.phantoms(bench) / "ct_train"
+    options = {"model": model, "input": min(folder.iterdir()), "output_dir": mkdtemp(dir=bench.folder), "device": "cpu"}
+    bench.forked(lambda: run(config_file=str(INFERENCE), **options))
+
+
+def _tiny_model(bench: Bench) -> Path:
+    return inputs.heart_model(bench, "tiny", *((QUICK_SPACING, 10) if bench.quick else (TINY_SPACING, 120)))
+
+
+def _described(model: Path) -> str:
+    task = TrainedModel(model).task
+    return f"`{task.preset}` at {max(task.spacing or ())} mm, patch {by(task.patch)}"
+
+
+def _mask(folder: Path) -> Path:
+    return next(folder.glob("heart*.nii.gz"))
+
+
+def _monai_scores(predicted: np.ndarray, reference: np.ndarray, structures: int, spacing: list[float]) -> None:
+    for index in range(1, structures + 1):
+        one, other = (torch.from_numpy(classes == index)[None, None] for classes in (predicted, reference))
+        compute_dice(one, other)
+        for percentile in (None, 95):
+            compute_hausdorff_distance(one, other, True, percentile=percentile, spacing=spacing)
+        compute_average_surface_distance(one, other, True, symmetric=True, spacing=spacing)
+
+
+def _write_nnunet_dataset(bench: Bench, folder: Path) -> None:
+    """The phantoms that our model is planned on."""
+    labels = sorted(inputs.phantoms(bench).rglob("*_label.nii.gz"))
+    for part in ("imagesTr", "labelsTr"):
+        (folder / part).mkdir(parents=True)
+    for number, label in enumerate(labels):
+        image = nib.Nifti1Image.from_filename(label.with_name(label.name.replace("_label", "_image")))
+        nib.save(image, folder / f"imagesTr/{number}_0000.nii.gz")
+        nib.save(nib.Nifti1Image(inputs.classes(label), image.affine), folder / f"labelsTr/{number}.nii.gz")
+    names = {name: index for index, name in enumerate(inputs.HEART_TASK["labels"])}
+    description = {"channel_names": {"0": "CT"}, "labels": names, "numTraining": len(labels), "file_ending": ".nii.gz"}
+    write_json(folder / "dataset.json", description)
