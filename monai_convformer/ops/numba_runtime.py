@@ -10,6 +10,7 @@ import ctypes
 import os
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import numba
 import numpy as np
@@ -28,8 +29,8 @@ _PROCESS = os.getpid()
 GRAIN = 32768  # as in torch, smaller arrays are not worth waking other threads for
 
 # For the functions that kernels call. They count no references, which would take an atomic operation for each array.
-called = numba.njit(_nrt=False)
-inlined = numba.njit(_nrt=False, forceinline=True)
+called: Any = numba.njit(_nrt=False)  # type: ignore[call-overload]
+inlined: Any = numba.njit(_nrt=False, forceinline=True)  # type: ignore[call-overload]
 
 
 def kernel(*constants: object) -> Callable[[Kernel], Kernel]:
