@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import UserError, did_you_mean
+from .startup import import_monai_to_predict, program
 
 COMMON = {"device": "cpu, cuda or cuda:N; by default a GPU if there is one"}
 ONE_MODEL = "a run's folder, or isic2017, busi, acdc or hippocampus"
@@ -63,6 +64,19 @@ ATTENTION = {
     "point": "row and column, or a voxel's three indices; by default the middle of the predicted mask",
     "output_dir": "by default attention/",
 }
+PACKAGE = {
+    "model": ONE_MODEL,
+    "output_dir": "by default dist/",
+    "name": "of the bundle; by default convformer_ and the name of the model's folder",
+    "version": "of the bundle; by default 0.1.0",
+    "authors": "of the model",
+    "data_license": "a text file with the credit and terms of the training data",
+    "evaluation": "the output folder of evaluate, for the card's scores; by default evaluation/",
+    "dataset_dir": "or else a labelled dataset to score now",
+    "cache_dir": DATASET["cache_dir"],
+    "picture": "an example for the card, which will be as public as the archive",
+    "weights_url": "where the zoo is to fetch weights of more than 25 MB",
+}
 COMMANDS = {
     "train": ("Train a model; without --dataset_dir, on a heart phantom.", DATASET | PLAN | TRAINING | AMP),
     "predict": ("Write a mask for each image.", MODELS | INPUT | OUTPUTS | AMP),
@@ -70,14 +84,16 @@ COMMANDS = {
     "check": ("Report every problem in a dataset, or else the plan for it.", DATASET | PLAN),
     "score": ("Score another tool's masks against a labelled dataset.", DATASET | SCORE),
     "attention": ("Draw where the deformable attention samples for a point.", ATTENTION),
+    "package": ("Make a Model Zoo archive of a model.", PACKAGE),
 }
 CONFIGS = {"train": "train.json", "predict": "inference.json", "evaluate": "evaluate.json"}
 FUNCTIONS = {  # imported when they are called
     "check": "cli:check",
     "score": "workflows.comparison:score_masks",
     "attention": "workflows.attention:save_attention",
+    "package": "workflows.archive:package",
 }
-REQUIRED = {"check": {"dataset_dir"}, "score": {"masks", "dataset_dir"}, "attention": {"input"}}
+REQUIRED = {"check": {"dataset_dir"}, "score": {"masks", "dataset_dir"}, "attention": {"input"}, "package": {"model"}}
 SEVERAL = {"predict": {"model", "input"}, "evaluate": {"model"}, "attention": {"input", "point"}}
 SWITCHES = {"resume", "mirror", "keep_largest", "checkpointing", "compile", "amp", *OUTPUTS.keys() - {"output_dir"}}
 PATHS = {"model", "input", "dataset_dir", "cache_dir", "output_dir", "task", "finetune"}
@@ -86,6 +102,8 @@ PATHS |= {"masks", "data_license", "evaluation", "picture"}
 
 def main(arguments: Sequence[str] | None = None) -> None:
     typed, unknown = _parser().parse_known_args(arguments)  # first, since --help needs none of the slow imports
+    if typed.command in ("predict", "evaluate") and program() == "convformer":
+        import_monai_to_predict()
 
     from monai.bundle import run
 

@@ -7,6 +7,8 @@ from monai.networks.nets import DynUNet
 from PIL import Image
 
 from monai_convformer import ConvFormer, cli, load
+from monai_convformer.workflows import TrainOptions
+from monai_convformer.workflows.archive import PackageOptions
 from tests.workflows.support import (
     CONFIGS,
     ROOT,
@@ -130,12 +132,19 @@ def test_the_short_commands_run_the_same_workflows_quietly(options, trained, dat
     assert all(line.startswith("Predicting") for line in result.stderr.splitlines() if line)
 
 
-@pytest.mark.parametrize("command", [*cli.CONFIGS, "check"])
-def test_help_lists_only_options_that_exist(command, capsys):
+@pytest.mark.parametrize(
+    ("command", "known"),
+    [
+        *((command, read(CONFIGS / config).keys()) for command, config in cli.CONFIGS.items()),
+        ("check", TrainOptions.model_fields.keys()),
+        ("package", PackageOptions.model_fields.keys()),
+    ],
+)
+def test_help_lists_only_options_that_exist(command, known, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])
     listed = {word[2:] for word in capsys.readouterr().out.split() if word.startswith("--") and word[2:].isidentifier()}
-    assert {"device"} < listed - {"help"} <= read(CONFIGS / cli.CONFIGS.get(command, "train.json")).keys()
+    assert {"device"} < listed - {"help"} <= known
 
 
 def test_the_short_command_takes_its_intervals_as_numbers(options, tmp_path):

@@ -1,8 +1,12 @@
 """The shipped models. They are also released files of format 1, which every later release must open."""
 
+import json
+import os
+import re
 import subprocess
 import sys
 import zipfile
+from importlib.metadata import distributions
 
 import nibabel as nib
 import numpy as np
@@ -15,7 +19,7 @@ from monai_convformer import load
 from monai_convformer.workflows import TrainedModel
 from monai_convformer.workflows.bundle import metadata
 from monai_convformer.workflows.locations import shipped_models
-from tests.workflows.support import CONFIGS, ROOT, call, read
+from tests.workflows.support import CONFIGS, ROOT, call, flags, read
 
 
 def dice(one, other):
@@ -77,13 +81,66 @@ def test_the_root_is_the_default_models_bundle():
     assert workflow.check_properties() == []
 
 
-def test_the_wheel_predicts_outside_the_checkout(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-    write_spot(tmp_path / "site/mole.png", (215, 170, 150), (110, 65, 45))
-    script = "import monai_convformer.cli as cli; print(cli.__file__); cli.main()"
-    arguments = [sys.executable, "-c", script, "predict", "--model", "isic2017", "--input", "mole.png"]
-    result = subprocess.run(arguments, cwd=tmp_path / "site", check=True, capture_output=True, text=True)
-    assert result.stdout.startswith(str(tmp_path / "site"))
-    assert (tmp_path / "site/predictions/mole_seg.png").is_file()
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    """A folder that the wheel is installed in."""
+    folder = tmp_path_factory.mktemp("wheel")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    install = [sys.executable, "-m", "pip", "install", "--no-index", "--no-deps", "--no-compile", "--target"]
+    subprocess.run([*install, folder / "site", *folder.glob("*.whl")], check=True)
+    return folder / "site"
+
+
+def installed(site, *arguments, cwd):
+    environment = os.environ | {"PYTHONPATH": str(site), "OMP_NUM_THREADS": "1"}
+    result = subprocess.run([sys.executable, *arguments], cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+COMMANDS = """
+import json, runpy, sys
+sys.modules["numba"] = None  # the ops then run in plain PyTorch, which spares compiling them for a new folder
+_, script, commands = sys.argv
+for words in json.loads(commands):
+    sys.argv = [script, *words]
+    try:
+        runpy.run_path(script, run_name="__main__")
+    except SystemExit as end:
+        assert not end.code, words
+print(sys.modules["monai_convformer"].__file__)
+"""
+
+
+def test_the_wheels_commands_work_outside_the_checkout(site, options, dataset, tmp_path):
+    inside = write_spot(tmp_path / "mole.png", (215, 170, 150), (110, 65, 45))
+    commands = [
+        ["check", "--dataset_dir", str(dataset)],
+        ["train", *flags(options | {"iterations": 2}), "--output_dir", "run"],
+        ["evaluate", "--model", "run", "--dataset_dir", str(dataset)],
+        ["package", "--model", "run"],
+        ["package", "--model", "acdc"],
+        ["predict", "--input", "mole.png"],
+    ]
+    result = installed(site, "-c", COMMANDS, site / "bin/convformer", json.dumps(commands), cwd=tmp_path)
+    assert result.stdout.splitlines()[-1] == str(site / "monai_convformer/__init__.py")
+    assert dice(np.asarray(Image.open(tmp_path / "predictions/mole_seg.png")) == 255, inside) > 0.9
+    for name in ("convformer_run", "convformer_acdc"):
+        with zipfile.ZipFile(tmp_path / f"dist/{name}_v0.1.0.zip") as archive:
+            assert f"{name}/models/metrics.json" in archive.namelist()
+            assert [member for member in archive.namelist() if member.endswith(".pt")] == [f"{name}/models/model.pt"]
+
+
+def test_help_answers_without_torch(site, tmp_path):
+    result = installed(site, "-X", "importtime", site / "bin/convformer", "train", "--help", cwd=tmp_path)
+    assert "--dataset_dir" in result.stdout
+    assert "monai_convformer.cli" in result.stderr
+    assert "torch" not in result.stderr
+
+
+def test_the_wheel_names_the_licence_of_all_its_weights(site):
+    (described,) = (distribution.metadata for distribution in distributions(path=[str(site)]))
+    terms = [(path.parents[1] / "docs/data_license.txt").read_text() for path in site.rglob("model.pt")]
+    assert len(terms) == len(shipped_models()) + 1
+    licences = {re.search(r"under (.+?):", text)[1].replace(" ", "-") for text in terms}
+    assert set(described["License-Expression"].split(" AND ")) == {"Apache-2.0", *licences}
