@@ -28,7 +28,7 @@ SCORING_SECONDS = 20  # in one request, since somebody is waiting for it
 
 
 def weights_on_offer(bundle: Path) -> list[str]:
-    """The current weights, then each round's from the newest, as paths from `models/`."""
+    """The current weights, then each round's from the newest, finished or not, as paths from `models/`."""
     rounds = (ROUNDS / str(number) / WEIGHTS for number in reversed(round_numbers(bundle)))
     return [WEIGHTS.name, *(f"../{path.as_posix()}" for path in rounds if (bundle / path).is_file())]
 

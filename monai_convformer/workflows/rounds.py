@@ -46,6 +46,10 @@ class Round(Run):
     ) -> None:
         self.base = TrainedModel(None, bundle_root)
         self.handed, self.epochs, self.weights = (train, val), epochs, Path(weights or self.base.weights)
+        origin = self.weights.parent.parent  # may be a round that was stopped, of which the bundle knows nothing
+        self.learned = self.base.record.learned | (
+            read_record(origin).learned if (origin / RECORD).is_file() else set()
+        )
         super().__init__(options)
 
     @property
@@ -84,7 +88,7 @@ class Round(Run):
         found = self._study()
         steps = self.epochs * max(LEAST_STEPS, math.ceil(len(found.split.train) / base.task.batch_size))
         budget = {"iterations": None if options.minutes else options.iterations or steps, "minutes": options.minutes}
-        record = self._new_record(found, base, phantom=False, preprocessing=base.record.preprocessing, **budget)
+        record = self._new_record(found, self.learned, phantom=False, preprocessing=base.record.preprocessing, **budget)
         folder = base.folder / ROUNDS / str(max(round_numbers(base.folder), default=0) + 1)
         logger.info(f"Fine-tuning {self.weights} in {folder}:\n{found}")
         return folder, found.task, found.split, record, False
@@ -93,9 +97,9 @@ class Round(Run):
         train, val = ([self._case(item) for item in side] for side in self.handed)
         facts, problems = survey([*train, *val], self.options.cache)
         refuse(problems)
-        digests, learned = {name: case.pixels for name, case in facts.items()}, self.base.record.learned
+        digests = {name: case.pixels for name, case in facts.items()}
         # The split shifts as labels arrive, and a case that the model has learned cannot validate it.
-        unseen = [case for case in val if digests[case.name] not in learned]
+        unseen = [case for case in val if digests[case.name] not in self.learned]
         split, leaks = without_leaks(Split((*train, *(c for c in val if c not in unseen)), (*unseen,), ()), digests)
         for leak in leaks:
             logger.warning(leak)

@@ -110,9 +110,9 @@ class Run:
         minutes = options.minutes or (PHANTOM_MINUTES if phantom and not options.iterations else None)
         iterations = None if minutes else options.iterations or found.task.iterations
         own = {"iterations": iterations, "minutes": minutes, "phantom": phantom, "preprocessing": preprocessing}
-        return found, self._new_record(found, base, **own)
+        return found, self._new_record(found, base.record.learned if base else set(), **own)
 
-    def _new_record(self, found: Study, base: TrainedModel | None, **own: Any) -> Record:
+    def _new_record(self, found: Study, learned_before: set[str], **own: Any) -> Record:
         options, threads = self.options, f"{torch.get_num_threads()} CPU threads"
         packages = {name: version(name) for name in ("monai", "torch", "numpy", "pytorch-ignite", "numba")}
         return Record(
@@ -123,7 +123,7 @@ class Run:
             device=torch.cuda.get_device_name(options.device) if options.on_gpu else threads,
             task=found.task.model_dump(mode="json"),
             config=running_config(),
-            learned_before=sorted(base.record.learned) if base else [],
+            learned_before=sorted(learned_before),
             **_data_fields(found),
             **own,
         )

@@ -7,10 +7,12 @@ import torch
 from monai.bundle import run
 
 from monai_convformer import ConvFormer
-from monai_convformer.distributed import join_ranks, leave_ranks, rank
+from monai_convformer.distributed import from_first_rank, join_ranks, leave_ranks, rank
 from monai_convformer.training import DeepDiceCELoss, TrainingStep
 from monai_convformer.workflows import evaluator, saver
+from monai_convformer.workflows.bundle import copy_bundle
 from tests.workflows.support import ARCHITECTURE, CONFIGS, at, failure, read, terminate
+from tests.workflows.test_rounds import handed
 
 
 def one_step(batch_dice, share):
@@ -50,6 +52,10 @@ def main(folder):
     seen["stopped"] = failure(train, "resumed", **at(5, terminate if rank() else id))
     train("resumed", resume=True)
     seen["refused"] = failure(train, "whole")
+    from_first_rank(lambda: copy_bundle(folder / "whole", folder / "served"))
+    cases = handed(Path(read(folder / "options.json")["dataset_dir"]))
+    configs = [str(folder / "served/configs" / name) for name in ("train.json", "multi_gpu_train.json")]
+    run(config_file=configs, device="cpu", iterations=2, finalize=[], **{"train#dataset#data": cases})
     counting(evaluator, "predict")
     counting(saver, "save_state")
     lone = {"task": str(folder / "lone.json"), "val_interval": 100}

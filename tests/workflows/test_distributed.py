@@ -78,7 +78,7 @@ def test_a_lone_validation_case_counts_once(ranks, folder):
 
 def test_only_the_first_rank_writes(ranks, folder):
     assert ranks[0]["save_state"] > ranks[1]["save_state"] == 0
-    assert len(list(folder.glob("minutes/logs/*"))) == 1
+    assert len(list(folder.glob("minutes/logs/events.*"))) == 1
 
 
 def test_a_signal_to_one_rank_stops_all_and_the_run_resumes_exactly(ranks, folder):
@@ -116,3 +116,11 @@ def test_evaluation_on_two_ranks_equals_that_on_one(trained, tmp_path):
     assert result.returncode == 0, result.stderr
     for name in ("cases.csv", "metrics.json"):
         assert (tmp_path / "two" / name).read_text() == (tmp_path / "one" / name).read_text()
+
+
+def test_two_ranks_fine_tune_a_bundle_in_one_round(folder):
+    served = folder / "served"
+    assert sorted(path.name for path in served.glob("rounds/*")) == ["0", "1"]
+    assert read(served / "configs/run.json")["ranks"] == 2
+    models = [(model / "models/model.pt").read_bytes() for model in (folder / "whole", served, served / "rounds/1")]
+    assert models[0] != models[1] == models[2]

@@ -74,6 +74,14 @@ def test_a_round_that_fails_leaves_the_model_as_it_was(copy, trained, new, tmp_p
     assert {name: data for name, data in contents(copy).items() if name.parts[0] != "rounds"} == contents(trained)
 
 
+def test_going_on_from_a_stopped_round_records_what_that_had_learned(copy, new):
+    failure(fine_tune, copy, new[:1], **at(1, terminate))
+    loader = {"_target_": "CheckpointLoader", "load_path": str(copy / "rounds/1/models/model.pt")}
+    fine_tune(copy, new[1:], **{"train#handlers": [loader, *read(CONFIGS / "train.json")["train"]["handlers"]]})
+    (stopped,) = read(copy / "rounds/1/configs/run.json")["split"]["train"].values()
+    assert stopped in read(copy / "configs/run.json")["learned_before"]
+
+
 def test_the_packages_own_model_is_not_fine_tuned(new):
     assert "shipped model" in failure(fine_tune, ROOT, new, **{"train#trainer#max_epochs": 0})
 
