@@ -19,6 +19,7 @@ from ..data.components import best_classes
 from ..distributed import from_all_ranks, rank, world_size
 from ..errors import is_out_of_memory, root_cause, user_error
 from ..metrics import dice_per_class
+from ..training.memory import keep_freed_memory
 from ..training.precision import autocast, half_type
 from .inferer import voxels_at_once
 from .options import refuse_lone_rank
@@ -71,6 +72,8 @@ class CaseEvaluator(SupervisedEvaluator):
         self.postprocessing, self.averager = postprocessing, averager
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
+        if self.state.device.type == "cpu":  # type: ignore[attr-defined]
+            keep_freed_memory()
         if self.state.epoch_length:
             return super().run(global_epoch)
         self.state.epoch = global_epoch

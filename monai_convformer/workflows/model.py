@@ -73,9 +73,7 @@ class TrainedModel:
     @property
     def largest_component(self) -> list[int]:
         """The classes for which every member's validation chose to keep only the largest component."""
-        return sorted(
-            set.intersection(*({*getattr(one.record.progress, "largest_component", ())} for one in self.members))
-        )
+        return sorted(set.intersection(*({*member.record.progress.largest_component} for member in self.members)))
 
     @property
     def mirror_axes(self) -> list[int]:

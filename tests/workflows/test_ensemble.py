@@ -1,3 +1,5 @@
+import csv
+
 import nibabel as nib
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from monai_convformer import UserError, load
 from monai_convformer.data.batches import batches
 from monai_convformer.data.files import Scan
 from monai_convformer.workflows import WindowInferer
-from tests.workflows.support import call, failure, write_dataset, write_task
+from tests.workflows.support import call, failure, read, write_dataset, write_task
 
 AFFINE = np.array([[0, 0, -1.5, 7], [2.0, 0, 0, 8], [0, -1.0, 0, 9], [0, 0, 0, 1]])  # towards A, I and L
 
@@ -125,3 +127,14 @@ def test_batches_keep_the_order_and_their_bounds(seed):
             assert all(case["scan"].array.size == 1 for case in batch[:-1])
     assert [number for batch in found for number in batch] == list(range(60))
     assert max(map(len, found)) > 1
+
+
+def test_an_ensemble_is_scored_only_on_what_no_member_learned(volumes, tmp_path):
+    runs = [volumes / "a", volumes / "b"]
+    data = write_dataset(tmp_path / "data", shape=(20, 16, 12), values=(5, 9))
+    write_dataset(data, shape=(20, 16, 12), values=(5, 9), seed=1, names=["new"])
+    first, second = (set(read(run / "configs/run.json")["split"]["val"]) for run in runs)
+    assert first - second
+    call("evaluate", model=[*map(str, runs)], dataset_dir=str(data), output_dir=str(tmp_path / "out"))
+    with (tmp_path / "out/cases.csv").open(encoding="utf-8-sig") as file:
+        assert {row["case"] for row in csv.DictReader(file)} == {"new"} | (first & second)
