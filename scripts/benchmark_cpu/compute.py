@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from typing import Any
 
 import torch
 from monai.networks.nets import UNETR, DynUNet, SwinUNETR
@@ -31,7 +32,9 @@ PEERS: dict[str, Callable[[], nn.Module]] = {
     "DynUNet, 31M": partial(DynUNet, 3, 1, CLASSES, [3] * 6, [1] + [2] * 5, [2] * 5, [32, 64, 128, 256, 320, 320]),
     "UNETR": partial(UNETR, 1, CLASSES, PATCHES[-1]),
 }
-QUICK_PEERS = {"DynUNet, 3 levels": partial(DynUNet, 3, 1, CLASSES, [3] * 3, [1, 2, 2], [2, 2])}
+QUICK_PEERS: dict[str, Callable[[], nn.Module]] = {
+    "DynUNet, 3 levels": partial(DynUNet, 3, 1, CLASSES, [3] * 3, [1, 2, 2], [2, 2])
+}
 
 
 def op_rows(bench: Bench) -> Iterator[Row]:
@@ -59,7 +62,7 @@ def op_rows(bench: Bench) -> Iterator[Row]:
 def network_rows(bench: Bench) -> Iterator[Row]:
     """One forward pass of one patch. Memory is what it adds to the weights."""
 
-    def forward(build: Callable[[], nn.Module], patch: tuple[int, ...]) -> Work:
+    def forward(build: Any, patch: tuple[int, ...]) -> Work:
         return partial(torch.no_grad()(build().eval().forward), torch.randn(1, 1, *patch))
 
     presets, patches, peers = (["tiny"], PATCHES[::2], QUICK_PEERS) if bench.quick else ([*PRESETS], PATCHES, PEERS)
@@ -69,7 +72,7 @@ def network_rows(bench: Bench) -> Iterator[Row]:
             build = partial(ConvFormer, len(patch), 1, CLASSES, preset)
             ours = bench.repeated(partial(forward, build, patch))
             others = peers if (preset, patch) == (presets[-1], patches[-1]) else {}
-            for name, other in {ITSELF: partial(build, backend="reference"), **others}.items():
+            for name, other in [(ITSELF, partial(build, backend="reference")), *others.items()]:
                 yield Row(f"`{preset}`, {by(patch)}", ours, name, bench.repeated(partial(forward, other, patch)))
 
 

@@ -38,7 +38,7 @@ def ct_rows(bench: Bench) -> Iterator[Row | str]:
     work = f"{by(inputs.ct_shape(bench))}, {_described(model)}"
     ours, stock = yield from _against_stock(bench, work, model, scan.parent)
     same = bench.forked(lambda: np.mean(inputs.classes(_mask(ours)) == inputs.voxels(_mask(stock))))
-    yield f"Our mask and the stock config's agree on {same:.2%} of the voxels."
+    yield f"The stock config resamples in its own way. Its mask and ours agree on {same:.2%} of the voxels."
 
 
 def picture_rows(bench: Bench) -> Iterator[Row]:
@@ -80,7 +80,7 @@ def nnunet_rows(bench: Bench) -> Iterator[Row | str]:
         return
     scan, folder = inputs.ct(bench)[0], bench.folder / "nnunet"
     spacing = QUICK_SPACING if bench.quick else SMALL_SPACING
-    path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), bench.nnunet and str(bench.nnunet)]))
+    path = os.pathsep.join(str(each) for each in (os.environ.get("PYTHONPATH"), bench.nnunet) if each)
     nnunet = partial(bench.python, "-m", "scripts.benchmark_cpu.nnunet", PYTHONPATH=path)
     if not folder.exists():
         _write_nnunet_dataset(bench, folder / "Dataset001_Heart")
@@ -118,8 +118,8 @@ def _predict(bench: Bench, command: str, model: Path, images: Path) -> tuple[Tim
 @cache
 def _cache_kernels(bench: Bench, model: Path) -> None:
     folder = inputs.pictures(bench) if model == OWN_BUNDLE else inputs.phantoms(bench) / "ct_train"
-    options = {"model": model, "input": min(folder.iterdir()), "output_dir": mkdtemp(dir=bench.folder), "device": "cpu"}
-    bench.forked(lambda: run(config_file=str(INFERENCE), **options))
+    image, output = min(folder.iterdir()), mkdtemp(dir=bench.folder)
+    bench.forked(lambda: run(config_file=str(INFERENCE), model=model, input=image, output_dir=output, device="cpu"))
 
 
 def _tiny_model(bench: Bench) -> Path:

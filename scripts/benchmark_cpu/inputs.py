@@ -60,7 +60,11 @@ def train(bench: Bench, name: str, keys: dict[str, Any], **options: Any) -> None
     """Run train.json on the phantoms, in this process, with `keys` in the task."""
     task = bench.folder / f"{name}.json"
     write_json(task, HEART_TASK | keys | {"validation_fraction": 0})
-    folders = {"dataset_dir": phantoms(bench), "output_dir": bench.folder / name, "cache_dir": bench.folder / "cache"}
+    folders: dict[str, Any] = {
+        "dataset_dir": phantoms(bench),
+        "output_dir": bench.folder / name,
+        "cache_dir": bench.folder / "cache",
+    }
     run(config_file=str(OWN_BUNDLE / "configs/train.json"), task=task, device="cpu", **folders, **options)
 
 

@@ -28,7 +28,7 @@ class Trial:
 
     def __init__(self, root: Path, variant: str, seed: int, settings: dict[str, Any]) -> None:
         self.folder, self.scores_folder = root / variant / f"seed{seed}", root / variant / f"seed{seed}-scores"
-        self.typed = settings | {"variant": variant, "seed": seed}
+        self.typed: dict[str, Any] = settings | {"variant": variant, "seed": seed}
         self.options = train_options(**self.typed)
         self.plan = study(self.options, seed, typed_choices(self.options))
         self.iterations = self.options.iterations or self.plan.task.iterations
@@ -71,7 +71,7 @@ class Trial:
     def _differences(self) -> list[str]:
         """Between the run that is there and the one that would be started now."""
         record = read_record(self.folder)
-        plain = {"fold": None, "ranks": 1, "learned_before": []}
+        plain: dict[str, Any] = {"fold": None, "ranks": 1, "learned_before": []}
         wanted = {"seed": self.options.seed, "iterations": self.iterations, **plain, **_data_fields(self.plan)}
         task, then, now = read_task(self.folder / TASK), ConfigParser(record.config), ConfigParser(read_json(TRAIN))
         return [
