@@ -45,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 def _caption(table: int, trial: Trial, seeds: Seeds) -> str:
     data, task = trial.typed["dataset_dir"].resolve().name, trial.plan.task
-    optimistic = any(seed["cases_that_chose_weights"] for seed in seeds)
+    optimistic = task.keep == "best" and any(seed["cases_that_chose_weights"] for seed in seeds)
     return (
         f"Table {table}: mean ± standard deviation over {len(seeds)} seed(s). Ours is the `{task.preset}` preset after "
         f"{trial.iterations} steps on `{data}`, trained on {len(trial.plan.split.train)} cases and scored on "
