@@ -67,7 +67,7 @@ def write_zoo_card(
     parts.append("## Measured scores")
     if scores:
         write_text(bundle / CHART, _chart(scores))
-        parts += [_method(scores), _table(scores), f"![Mean Dice of each class, with its interval]({CHART.name})"]
+        parts += [_method(scores), _table(scores), "Mean Dice, with its interval:", f"![Mean Dice]({CHART.name})"]
     else:
         parts.append("These weights have not been scored on held-out cases.")
     if loss:

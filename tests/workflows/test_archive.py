@@ -233,6 +233,7 @@ def test_a_download_predicts_and_fine_tunes_with_its_own_code(downloaded, run, v
     assert output.splitlines()[-1] == str(downloaded / "monai_convformer/__init__.py")
     mask = nib.load(downloaded / "predictions/Lovelace0_seg.nii.gz").get_fdata()
     assert (mask == load(run, "cpu")(volumes / "images/Lovelace0.nii.gz")).mean() > 0.999
+    assert mask.min() < mask.max()
     before, after = weights(run), weights(downloaded / "tuned")
     assert f"Loaded {len(before)} of {len(before)} tensors" in output
     assert any(not torch.equal(before[name], after[name]) for name in before)

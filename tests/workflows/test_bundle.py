@@ -151,3 +151,13 @@ def test_the_short_command_takes_its_intervals_as_numbers(options, tmp_path):
     intervals = ["--val_interval", "10", "--checkpoint_minutes", "0.5"]
     cli.main(["train", *flags(options | {"iterations": 10}), *intervals, "--output_dir", str(tmp_path)])
     assert read(tmp_path / "configs/run.json")["progress"]["saved_iteration"] == 10
+
+
+def test_the_short_commands_score_masks_and_draw_attention(trained, dataset, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = ["--model", str(trained)]
+    cli.main(["predict", *model, str(trained), "--mirror", "--input", str(dataset / "images")])
+    cli.main(["score", *model, "--masks", "predictions", "--dataset_dir", str(dataset)])
+    assert read(tmp_path / "evaluation/metrics.json")["mean"]["dice"] > 0.8
+    cli.main(["attention", *model, "--input", str(dataset / "images/case0.png"), "--point", "10", "12"])
+    assert list(tmp_path.glob("attention/case0*.png"))
