@@ -4,16 +4,19 @@ import hashlib
 import json
 import os
 import re
+import time
 import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from .errors import UserError
 
 PARTIAL = ".partial-"
+SETTLED_SECONDS = 3  # file systems' clocks are coarse, so a newer file could change again unnoticed
 
 
 @contextmanager
@@ -82,8 +85,21 @@ def files_digest(paths: Iterable[Path]) -> str:
     for path in paths:
         try:
             for member in sorted(filter(Path.is_file, path.iterdir())) if path.is_dir() else [path]:
-                with member.open("rb") as file:
-                    parts.append(hashlib.file_digest(file, "sha256").digest())
+                parts.append(_file_hash(member))
         except OSError as error:
             raise UserError(f"{path}: cannot be read: {error.strerror}.") from error
     return digest(*parts)
+
+
+def _file_hash(path: Path) -> bytes:
+    """Read once in a process, for as long as the file stays as it is."""
+    stat = path.stat()
+    is_settled = time.time() - max(stat.st_mtime, stat.st_ctime) > SETTLED_SECONDS
+    state = stat.st_dev, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+    return (_read_hash if is_settled else _read_hash.__wrapped__)(path, state)
+
+
+@lru_cache(maxsize=2**18)
+def _read_hash(path: Path, state: tuple[int, ...]) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
