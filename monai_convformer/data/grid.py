@@ -12,12 +12,12 @@ from torch.nn import functional as F
 
 from ..errors import UserError
 from ..ops import upsampled_argmax
+from ..training.augmentation import THICK
 from ..ops.upsampled_argmax_reference import running_argmax
 from .files import Scan
 
 MOST_WORKING_VOXELS = 2**30
 SLAB_VOXELS = 2**20
-THICK = 2.0  # an axis whose spacing is this many times the others' is the one that slices were taken along
 
 
 @dataclass(frozen=True)

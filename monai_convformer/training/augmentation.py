@@ -8,7 +8,7 @@ from monai.transforms import Transform
 from torch import Tensor
 from torch.nn import functional as F
 
-THICK = 2.0  # no rotation through slices this many times thicker than they are fine
+THICK = 2.0  # an axis whose spacing is this many times the others' is the one that slices were taken along
 WARP_KNOTS = 4  # along each axis
 
 
@@ -36,7 +36,7 @@ class RandBatchAffined(Transform):
         self.patch, self.mirror_axes, self.prob = tuple(patch), list(mirror_axes), prob
         self.rotation, self.zoom, self.warp = math.radians(rotation), zoom, warp
         self.spacing = torch.tensor(spacing or [1.0] * len(patch))
-        self.fine = self.spacing < THICK * self.spacing.min()
+        self.fine = self.spacing < THICK * self.spacing.min()  # no rotation through thick slices
         self.planes = (self.fine[:, None] & self.fine).triu(1)
 
     def matrices(self, count: int) -> Tensor:
