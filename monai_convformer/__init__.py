@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from .networks import ConvFormer
     from .workflows import Segmenter
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["ConvFormer", "UserError", "load"]
 
 

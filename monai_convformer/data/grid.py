@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from ..errors import UserError
 from ..ops import upsampled_argmax
-from ..training.augmentation import THICK
 from ..ops.upsampled_argmax_reference import running_argmax
+from ..training.augmentation import THICK
 from .files import Scan
 
 MOST_WORKING_VOXELS = 2**30

@@ -66,8 +66,8 @@ class TrainedModel:
 
     @property
     def choosers(self) -> set[str]:
-        """Digests of the validation images that chose any member's weights, or the components to keep."""
-        chosen = [member for member in self.members if member.task.keep == "best" or self.largest_component]
+        """Digests of the validation images that chose any member's weights."""
+        chosen = [member for member in self.members if member.task.keep == "best"]
         return {image for member in chosen for image in member.record.split["val"].values()}
 
     @property

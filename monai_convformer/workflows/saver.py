@@ -100,7 +100,8 @@ class RunSaver:
         else:
             wanted = self.progress.saved_iteration is None or not trainer.skipped or trainer.progress == 1
         if wanted and all(tensor.isfinite().all() for tensor in network.state_dict().values()):
-            largest = () if score is None else self.evaluator.state.metric_details.get("largest_component", ())
+            may_choose = score is not None and self.run.task.keep == "best"  # else the cases may be a test split
+            largest = self.evaluator.state.metric_details.get("largest_component", ()) if may_choose else ()
             self._update(saved_iteration=trainer.state.iteration, validation_dice=score, largest_component=largest)
             from_first_rank(lambda: save_weights(self.run.folder / WEIGHTS, network))
 

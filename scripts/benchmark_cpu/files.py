@@ -33,7 +33,7 @@ TINY_SPACING, SMALL_SPACING, QUICK_SPACING = 1.6, 1.2, 6.0  # millimetres
 
 
 def ct_rows(bench: Bench) -> Iterator[Row | str]:
-    """An enlarged phantom with eight classes, from file to mask. Whole processes; ours writes no previews."""
+    """An enlarged phantom with eight classes, from file to mask. Whole processes; ours also writes previews."""
     scan, model = inputs.ct(bench)[0], _tiny_model(bench)
     work = f"{by(inputs.ct_shape(bench))}, {_described(model)}"
     ours, stock = yield from _against_stock(bench, work, model, scan.parent)
@@ -42,7 +42,7 @@ def ct_rows(bench: Bench) -> Iterator[Row | str]:
 
 
 def picture_rows(bench: Bench) -> Iterator[Row]:
-    """From a folder to masks, with the default model. Whole processes; ours writes no previews."""
+    """From a folder to masks, with the default model. Whole processes; ours also writes previews."""
     folder = inputs.pictures(bench)
     work = f"{len(list(folder.iterdir()))} {'' if bench.pictures else 'generated '}pictures"
     yield from _against_stock(bench, work, OWN_BUNDLE, folder)
@@ -111,7 +111,7 @@ def _predict(bench: Bench, command: str, model: Path, images: Path) -> tuple[Tim
     """Each time into a new folder, since masks that are there would be kept."""
     _cache_kernels(bench, model)
     folder = Path(mkdtemp(dir=bench.folder))
-    options = flags(model=model, input=images, output_dir=folder, device="cpu", preview=False, keep_largest=False)
+    options = flags(model=model, input=images, output_dir=folder, device="cpu", keep_largest=False)
     return bench.python(*COMMANDS[command], *options), folder
 
 

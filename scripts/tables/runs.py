@@ -48,7 +48,7 @@ class Trial:
         metrics = self.scores_folder / "metrics.json"
         if not (metrics.is_file() and stamp.is_file() and stamp.read_text() == weights):
             shared = {name: self.typed[name] for name in ("dataset_dir", "device", "cache_dir")}
-            # The paper has no such post-processing, and in Table 2 the test cases would have chosen it.
+            # The paper does not filter components.
             run(
                 config_file=str(EVALUATE),
                 model=self.folder,

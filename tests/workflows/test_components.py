@@ -13,7 +13,7 @@ from monai_convformer.data.components import KeepLargestd
 from monai_convformer.data.files import Scan
 from monai_convformer.data.grid import Grid
 from monai_convformer.workflows import ComponentChoice, TrainedModel, evaluator
-from tests.workflows.support import call, write_dataset
+from tests.workflows.support import call, write_dataset, write_task
 
 
 def classes(*boxes):
@@ -94,3 +94,7 @@ def test_a_runs_choice_is_stored_and_applied(train, trained, tmp_path, monkeypat
     np.testing.assert_array_equal(Image.open(tmp_path / "out/case0_seg.png"), Image.open(data / "masks/case0.png"))
     assert (load(run)(image)[-1, -1], load(run, keep_largest=False)(image)[-1, -1]) == (0, 255)
     assert load([run, trained]).postprocessing.transforms[0].classes == []
+
+    last = write_task(tmp_path / "last.json", keep="last")
+    held_out = train(tmp_path / "last", dataset_dir=str(data), task=str(last), iterations=2)
+    assert TrainedModel(held_out).largest_component == []
