@@ -128,7 +128,10 @@ def test_the_short_commands_run_the_same_workflows_quietly(options, trained, dat
     assert (tmp_path / "evaluation/cases.csv").is_file()
     arguments = ["predict", "--model", "@run", "--input", *(str(dataset / f"images/case{n}.png") for n in range(2))]
     result = python(["-c", "from monai_convformer.cli import main; main()", *arguments], cwd=tmp_path)
-    assert (result.returncode, result.stdout) == (0, "2 of 2 masks are in predictions.\n")
+    assert (result.returncode, result.stdout) == (
+        0,
+        "2 of 2 masks are in predictions, and their sizes in volumes.csv.\n",
+    )
     assert all(line.startswith("Predicting") for line in result.stderr.splitlines() if line)
 
 
