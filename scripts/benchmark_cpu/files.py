@@ -1,6 +1,7 @@
 """Predictions from file to file, scores and start-up."""
 
 import os
+import sysconfig
 from collections.abc import Generator, Iterator
 from functools import cache, partial
 from importlib.util import find_spec
@@ -26,7 +27,7 @@ BUNDLE = ("-m", "monai.bundle", "run", "--config_file")
 SHORT = "`convformer predict`"
 COMMANDS = {
     "`python -m monai.bundle run`": (*BUNDLE, INFERENCE),
-    SHORT: ("-m", "monai_convformer", "predict"),
+    SHORT: (Path(sysconfig.get_path("scripts"), "convformer"), "predict"),
 }
 STOCK = {"auto": "A stock MONAI config around our network", "reference": 'The same with `backend="reference"`'}
 TINY_SPACING, SMALL_SPACING, QUICK_SPACING = 1.6, 1.2, 6.0  # millimetres
