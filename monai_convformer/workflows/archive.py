@@ -120,7 +120,7 @@ def _data_terms(options: PackageOptions, model: TrainedModel) -> str:
 
 def _read_terms(path: Path) -> str:
     try:
-        return path.read_text(encoding="utf-8").strip() + "\n"
+        return path.read_text(encoding="utf-8-sig").strip() + "\n"
     except (OSError, UnicodeError) as error:
         raise UserError(f"{path}: the data's terms must be a UTF-8 text file ({error}).") from error
 
