@@ -63,10 +63,7 @@ class OutputFolder:
                 "Give both as --input in one command, or use another --output_dir."
             )
         with atomic_write(self.path / name) as partial:
-            try:
-                yield partial
-            except UserError as error:
-                raise UserError(str(error).replace(str(partial), str(self.path / name))) from error
+            yield partial
             entry = name, files_digest([partial]), job, source, note
             with (self.path / LEDGER).open("a", encoding="ascii") as ledger:  # first, so that no file is ever unknown
                 ledger.write(f"\n{json.dumps(entry)}")

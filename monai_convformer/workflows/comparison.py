@@ -12,16 +12,15 @@ from ..data.outputs import written_by_us
 from ..data.parallel import map_cases
 from ..data.planning import plan
 from ..data.survey import survey
-from ..data.task import Task, read_choices
+from ..data.task import Task
 from ..data.transforms import class_map
 from ..errors import UserError, refuse
 from ..validation import checked
 from .extras import EXTRAS
-from .locations import shipped_tasks
 from .model import TrainedModel
 from .options import Location, Options, TrainOptions
 from .scoring import Scores, as_scored, cases_to_score, dataset_name, unseen_cases
-from .study import TASK_OF_LAYOUT, list_dataset, typed_choices
+from .study import layout_choices, list_dataset, typed_choices
 
 logger = logging.getLogger(__name__)
 
@@ -81,9 +80,8 @@ def _candidates(folder: Path, listing: Listing) -> list[Path]:
 
 def _task_of(listing: Listing, options: ScoreOptions) -> Task:
     """The task that training would plan, for its classes. Unless they are declared, every case can add one."""
-    choices = typed_choices(TrainOptions(task=options.task, device=options.device))
-    if options.task is None and listing.layout in TASK_OF_LAYOUT:
-        choices = read_choices(shipped_tasks()[TASK_OF_LAYOUT[listing.layout]])
+    typed = TrainOptions(task=options.task, device=options.device)
+    choices = typed_choices(typed) if options.task else layout_choices(listing)
     declared = listing.label_names or "labels" in choices
     facts, problems = survey(cases_to_score(listing) if declared else listing.cases, options.cache)
     refuse(problems)

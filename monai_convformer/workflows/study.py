@@ -66,6 +66,12 @@ def typed_choices(options: TrainOptions) -> dict[str, Any]:
     return choices | typed
 
 
+def layout_choices(listing: Listing) -> dict[str, Any]:
+    """The keys of the paper's task whose layout the dataset has, if there is one."""
+    name = TASK_OF_LAYOUT.get(listing.layout)
+    return read_choices(shipped_tasks()[name]) if name else {}
+
+
 def study(
     options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_problem: bool = False, base: Task | None = None
 ) -> Study:
@@ -83,9 +89,7 @@ def study(
     cases = [case for case in listing.cases if case.name in facts]
 
     inherited = base.model_dump(include={"preset", "variant", "architecture"}) if base else {}
-    choices = {**inherited, **fixed}
-    if options.task is None and listing.layout in TASK_OF_LAYOUT:
-        choices = read_choices(shipped_tasks()[TASK_OF_LAYOUT[listing.layout]]) | choices
+    choices = {**({} if options.task else layout_choices(listing)), **inherited, **fixed}
     preset = choose_preset(options.device, options.iterations, options.minutes) if options.dataset_dir else "tiny"
     choices = {"name": "planned", "preset": preset, "validation_fraction": VALIDATION_FRACTION, **choices}
     # Blank slices are alike in every patient, and say nothing about who is who.

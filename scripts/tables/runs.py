@@ -10,13 +10,14 @@ from monai.bundle import ConfigParser, run
 
 from monai_convformer.data.task import read_task
 from monai_convformer.errors import UserError
-from monai_convformer.storage import files_digest, read_json, write_text
+from monai_convformer.storage import files_digest, read_json
 from monai_convformer.training import DeepDiceCELoss, TrainingStep, make_optimizer
 from monai_convformer.training.memory import keep_freed_memory
 from monai_convformer.workflows import build_network, train_options
 from monai_convformer.workflows.locations import OWN_BUNDLE, RECORD, TASK, WEIGHTS
 from monai_convformer.workflows.record import read_record
 from monai_convformer.workflows.run import SHAPE_WEIGHTS, _data_fields
+from monai_convformer.workflows.scoring import METRICS
 from monai_convformer.workflows.study import study, typed_choices
 from scripts.timing import measure
 
@@ -44,9 +45,8 @@ class Trial:
             run(config_file=str(TRAIN), output_dir=self.folder, resume=True, **self.typed)
             torch.compiler.reset()  # or its limit on recompiling would be reached after a few runs
             gc.collect()
-        stamp, weights = self.scores_folder / "weights.digest", files_digest([self.folder / WEIGHTS])
-        metrics = self.scores_folder / "metrics.json"
-        if not (metrics.is_file() and stamp.is_file() and stamp.read_text() == weights):
+        metrics = self.scores_folder / METRICS
+        if not (metrics.is_file() and read_json(metrics).get("weights") == [files_digest([self.folder / WEIGHTS])]):
             shared = {name: self.typed[name] for name in ("dataset_dir", "device", "cache_dir")}
             # The paper does not filter components.
             run(
@@ -56,7 +56,6 @@ class Trial:
                 keep_largest=False,
                 **shared,
             )
-            write_text(stamp, weights)
         return read_json(metrics)
 
     def cost(self) -> tuple[int, float]:
