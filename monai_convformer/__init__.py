@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .errors import UserError
-from .startup import exit_quickly, importing, program
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.startup import exit_quickly, importing, program
 
 if TYPE_CHECKING:
-    from .networks import ConvFormer
-    from .workflows import Segmenter
+    from monai_convformer.networks import ConvFormer
+    from monai_convformer.workflows import Segmenter
 
 __version__ = "0.2.0"
 __all__ = ["ConvFormer", "UserError", "load"]
@@ -24,7 +24,7 @@ def load(
     keep_largest: bool = True,
 ) -> "Segmenter":
     """A shipped model, a run's folder or an ensemble of several, as a function from an image to its mask."""
-    from .workflows import Segmenter  # the network alone must not need the workflows' dependencies
+    from monai_convformer.workflows import Segmenter  # the network alone must not need the workflows' dependencies
 
     return Segmenter(model, device=device, mirror=mirror, keep_largest=keep_largest)
 

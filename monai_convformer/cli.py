@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .errors import UserError, did_you_mean
-from .startup import import_monai_to_predict, program
+from monai_convformer.utils.errors import UserError, did_you_mean
+from monai_convformer.utils.startup import import_monai_to_predict, program
 
 COMMON = {"device": "cpu, cuda or cuda:N; by default a GPU if there is one"}
 ONE_MODEL = "a run's folder, or isic2017, busi, acdc or hippocampus"
@@ -89,9 +89,9 @@ COMMANDS = {
 CONFIGS = {"train": "train.json", "predict": "inference.json", "evaluate": "evaluate.json"}
 FUNCTIONS = {  # imported when they are called
     "check": "cli:check",
-    "score": "workflows.comparison:score_masks",
+    "score": "commands.score:score_masks",
     "attention": "workflows.attention:save_attention",
-    "package": "workflows.archive:package",
+    "package": "commands.package:package",
 }
 REQUIRED = {"check": {"dataset_dir"}, "score": {"masks", "dataset_dir"}, "attention": {"input"}, "package": {"model"}}
 SEVERAL = {"predict": {"model", "input"}, "evaluate": {"model"}, "attention": {"input", "point"}}
@@ -107,8 +107,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
     from monai.bundle import run
 
-    from .workflows.explain import explain
-    from .workflows.locations import OWN_BUNDLE
+    from monai_convformer.trained.locations import OWN_BUNDLE
+    from monai_convformer.utils.explain import explain
 
     sys.excepthook = explain
     options = {name: value for name, value in vars(typed).items() if value is not None}
@@ -149,8 +149,8 @@ def _path(text: str) -> Path:
 
 
 def check(**typed: Any) -> None:
-    from .workflows import train_options
-    from .workflows.study import study, typed_choices
+    from monai_convformer.workflows import train_options
+    from monai_convformer.workflows.dataset import study, typed_choices
 
     options = train_options(**typed)
     found = study(options, options.seed or 0, typed_choices(options), every_problem=True)

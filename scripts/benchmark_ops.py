@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from monai_convformer.ops import deformable_attention, depthwise_conv
-from monai_convformer.ops.dispatch import DEFAULTS
+from monai_convformer.ops.runtime.dispatch import DEFAULTS
 from scripts.markdown import print_header, print_row
 from scripts.timing import Timing, measure
 

@@ -1,6 +1,6 @@
 import psutil
 
-from monai_convformer import free_memory
+from monai_convformer.utils import free_memory
 
 
 def test_the_tightest_limit_above_the_process_counts(tmp_path, monkeypatch):

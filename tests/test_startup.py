@@ -1,12 +1,12 @@
 import gc
 
-from monai_convformer.startup import importing
+from monai_convformer.utils.startup import importing
 from tests.workflows.support import python
 
 PROGRAM = """
 import sys
 sys.argv[0] = "convformer"
-from monai_convformer.startup import UNNEEDED, import_monai_to_predict
+from monai_convformer.utils.startup import UNNEEDED, import_monai_to_predict
 import_monai_to_predict()
 from monai_convformer import load
 import numpy as np

@@ -3,7 +3,7 @@ import os
 import time
 from unittest.mock import Mock
 
-from monai_convformer import storage
+from monai_convformer.utils import storage
 
 
 def test_a_settled_file_is_read_once_and_again_when_it_changes(tmp_path, monkeypatch):

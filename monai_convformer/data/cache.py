@@ -13,11 +13,11 @@ import torch
 from monai.transforms import Compose
 from monai.utils import ensure_tuple
 
-from ..distributed import rank, world_size
-from ..errors import UserError, refuse
-from ..storage import atomic_write, digest
-from .files import content_digest
-from .parallel import map_cases
+from monai_convformer.data.files import content_digest
+from monai_convformer.data.parallel import map_cases
+from monai_convformer.utils.distributed import rank, world_size
+from monai_convformer.utils.errors import UserError, refuse
+from monai_convformer.utils.storage import atomic_write, digest
 
 VERSION = "1"  # part of the key: raise it when the readers or the transforms change their results
 POINTS_PER_CLASS = 256

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import UserError
-from .layouts.entries import describe
+from monai_convformer.data.layouts.entries import describe
+from monai_convformer.utils.errors import UserError
 
 
 def channel_ending(path: str | Path) -> str:

@@ -10,11 +10,11 @@ from nibabel.orientations import io_orientation
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..errors import UserError
-from ..ops import upsampled_argmax
-from ..ops.upsampled_argmax_reference import running_argmax
-from ..training.augmentation import THICK
-from .files import Scan
+from monai_convformer.data.files import Scan
+from monai_convformer.ops import upsampled_argmax
+from monai_convformer.ops.upsampled_argmax.reference import running_argmax
+from monai_convformer.training.augmentation import THICK
+from monai_convformer.utils.errors import UserError
 
 MOST_WORKING_VOXELS = 2**30
 SLAB_VOXELS = 2**20

@@ -10,7 +10,7 @@ from monai_convformer.data.layouts.entries import Entry, describe
 from monai_convformer.data.layouts.pairing import channel_sets, grouped, match_masks
 from monai_convformer.data.layouts.walk import stem_of, walk
 from monai_convformer.data.layouts.words import SEPARATORS, folded
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from ..errors import UserError
-from ..storage import atomic_write, files_digest
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.storage import atomic_write, files_digest
 
 LEDGER = ".convformer-ledger.jsonl"
 

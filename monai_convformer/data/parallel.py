@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 from tqdm import tqdm
 
-from ..errors import UserError, user_error
-from ..free_memory import free_bytes
+from monai_convformer.utils.errors import UserError, user_error
+from monai_convformer.utils.free_memory import free_bytes
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

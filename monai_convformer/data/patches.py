@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from monai.transforms import Compose
 
-from ..distributed import rank, world_size
-from .cache import CachedCases
+from monai_convformer.data.cache import CachedCases
+from monai_convformer.utils.distributed import rank, world_size
 
 MARGIN = 1.3  # patches are cut this much larger, so that augmentation can turn and shrink them
 SHIFT = 0.1  # how far, as a share of its side, a patch may hang over the image

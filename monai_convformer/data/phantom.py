@@ -12,7 +12,7 @@ from numpy.typing import ArrayLike
 from scipy import ndimage
 from scipy.spatial.transform import Rotation
 
-from monai_convformer.storage import atomic_write
+from monai_convformer.utils.storage import atomic_write
 
 MYOCARDIUM, LEFT_ATRIUM, LEFT_VENTRICLE, RIGHT_ATRIUM, RIGHT_VENTRICLE = 205, 420, 500, 550, 600
 AORTA, PULMONARY_ARTERY = 820, 850

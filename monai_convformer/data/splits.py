@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from scipy.cluster.hierarchy import DisjointSet
 
 from monai_convformer.data.layouts import Case
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ from pathlib import Path
 import numpy as np
 from pydantic import BaseModel, ValidationError
 
-from ..errors import UserError
-from ..storage import atomic_write, digest
-from .channels import channel_ending
-from .files import Labels, Scan, content_digest, is_hounsfield, read_labels, read_scan
-from .grid import Axes
-from .layouts import Case
-from .parallel import map_cases
-from .task import MOST_CLASSES
+from monai_convformer.data.channels import channel_ending
+from monai_convformer.data.files import Labels, Scan, content_digest, is_hounsfield, read_labels, read_scan
+from monai_convformer.data.grid import Axes
+from monai_convformer.data.layouts import Case
+from monai_convformer.data.parallel import map_cases
+from monai_convformer.data.task import MOST_CLASSES
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.storage import atomic_write, digest
 
 VERSION = "1"  # part of the cache key: raise it when the facts or the readers change
 SAMPLES = 200_000  # enough voxels for a percentile or a centre

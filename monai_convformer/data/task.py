@@ -6,10 +6,10 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model, model_validator
 
-from ..errors import UserError
-from ..networks import PRESETS, VARIANTS, Architecture
-from ..storage import check_format, read_json
-from ..validation import Checked, checked
+from monai_convformer.networks import PRESETS, VARIANTS, Architecture
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.storage import check_format, read_json
+from monai_convformer.utils.validation import Checked, checked
 
 FORMAT_VERSION = 1
 MOST_CLASSES = 256  # class maps are uint8

@@ -12,10 +12,10 @@ from monai.transforms import Transform
 from monai.utils import ensure_tuple
 from torch import Tensor
 
-from .channels import in_order
-from .files import Labels, conform, read_labels, read_scan, to_classes
-from .grid import Grid
-from .task import Task
+from monai_convformer.data.channels import in_order
+from monai_convformer.data.files import Labels, conform, read_labels, read_scan, to_classes
+from monai_convformer.data.grid import Grid
+from monai_convformer.data.task import Task
 
 Sample = dict[str, Any]
 

@@ -1,5 +1,5 @@
 """MONAI Label. Only `app`, `server` and `serve` need it installed."""
 
-from .result import ForMonaiLabeld
+from monai_convformer.label.result import ForMonaiLabeld
 
 __all__ = ["ForMonaiLabeld"]

@@ -15,12 +15,12 @@ from monailabel.tasks.infer.bundle import BundleInferTask
 from monailabel.tasks.train.bundle import BundleTrainTask
 from monailabel.utils.others.generic import name_to_device
 
-from .. import __version__
-from ..errors import UserError
-from ..workflows.locations import WEIGHTS
-from ..workflows.model import TrainedModel
-from ..workflows.rounds import ROUNDS, round_numbers
-from .uncertainty import uncertainty
+from monai_convformer import __version__
+from monai_convformer.label.uncertainty import uncertainty
+from monai_convformer.trained.locations import WEIGHTS
+from monai_convformer.trained.model import TrainedModel
+from monai_convformer.utils.errors import UserError
+from monai_convformer.workflows.train.rounds import ROUNDS, round_numbers
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from monai.transforms import Transform
 
-from ..data.files import Scan, mask_suffix
+from monai_convformer.data.files import Scan, mask_suffix
 
 
 class ForMonaiLabeld(Transform):

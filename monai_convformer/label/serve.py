@@ -7,13 +7,13 @@ import re
 import sys
 from pathlib import Path
 
-from ..errors import UserError
-from ..storage import files_digest, write_text
-from ..workflows.bundle import copy_bundle
-from ..workflows.explain import explain
-from ..workflows.locations import WEIGHTS
-from ..workflows.model import TrainedModel
-from ..workflows.rounds import ROUNDS
+from monai_convformer.trained.locations import WEIGHTS
+from monai_convformer.trained.model import TrainedModel
+from monai_convformer.trained.write import copy_bundle
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.explain import explain
+from monai_convformer.utils.storage import files_digest, write_text
+from monai_convformer.workflows.train.rounds import ROUNDS
 
 STOCK_APP = Path(sys.prefix, "monailabel/sample-apps/monaibundle/main.py")
 OUR_APP = "from monai_convformer.label.app import ConvFormerApp  # noqa: F401\n"

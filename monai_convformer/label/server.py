@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from monailabel.app import app
 
-from ..errors import UserError
+from monai_convformer.utils.errors import UserError
 
 
 @app.middleware("http")

@@ -1,6 +1,6 @@
 """ConvFormer and its parts."""
 
-from .convformer import ConvFormer
-from .presets import PRESETS, VARIANTS, Architecture
+from monai_convformer.networks.convformer import ConvFormer
+from monai_convformer.networks.presets import PRESETS, VARIANTS, Architecture
 
 __all__ = ["PRESETS", "VARIANTS", "Architecture", "ConvFormer"]

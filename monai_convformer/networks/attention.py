@@ -5,8 +5,8 @@ import itertools
 import torch
 from torch import Tensor, nn
 
-from ..ops import deformable_attention
-from .tokens import voxel_indices
+from monai_convformer.networks.tokens import voxel_indices
+from monai_convformer.ops import deformable_attention
 
 
 def level_sides(shapes: list[list[int]], device: torch.device) -> Tensor:

@@ -8,7 +8,7 @@ from monai.networks.layers import Conv, same_padding
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from ..ops import NormAct, convolution, depthwise_conv
+from monai_convformer.ops import NormAct, convolution, depthwise_conv
 
 
 class Recomputable(nn.Module):

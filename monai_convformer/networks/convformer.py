@@ -8,10 +8,10 @@ import torch
 from monai.utils import ensure_tuple_rep, look_up_option
 from torch import Tensor, nn
 
-from .blocks import ConvNormAct, Recomputable
-from .decoder import Decoder
-from .encoder import HybridStem, MultiScaleEncoder
-from .presets import PRESETS, VARIANTS
+from monai_convformer.networks.blocks import ConvNormAct, Recomputable
+from monai_convformer.networks.decoder import Decoder
+from monai_convformer.networks.encoder import HybridStem, MultiScaleEncoder
+from monai_convformer.networks.presets import PRESETS, VARIANTS
 
 PerStage = Sequence[Sequence[int] | int]
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from monai.networks.layers import Conv
 from torch import Tensor, nn
 
-from ..ops import transposed_convolution
-from .blocks import StackedConvs
+from monai_convformer.networks.blocks import StackedConvs
+from monai_convformer.ops import transposed_convolution
 
 
 class DeConv(nn.Module):

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from .attention import DeformableSelfAttention
-from .blocks import DepthwiseConv, Recomputable
-from .position import PositionalEncoding
-from .presets import Architecture, Variant
+from monai_convformer.networks.attention import DeformableSelfAttention
+from monai_convformer.networks.blocks import DepthwiseConv, Recomputable
+from monai_convformer.networks.position import PositionalEncoding
+from monai_convformer.networks.presets import Architecture, Variant
 
 
 class AddNorm(nn.LayerNorm):

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from .blocks import ConvNormAct, StackedConvs
-from .detrans import EnhancedDeTrans
-from .presets import Architecture, Variant
-from .tokens import to_map, to_tokens
+from monai_convformer.networks.blocks import ConvNormAct, StackedConvs
+from monai_convformer.networks.detrans import EnhancedDeTrans
+from monai_convformer.networks.presets import Architecture, Variant
+from monai_convformer.networks.tokens import to_map, to_tokens
 
 
 class HybridStem(nn.Module):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .blocks import DepthwiseConv
+from monai_convformer.networks.blocks import DepthwiseConv
 
 
 def sinusoid(shape: list[int], width: int, device: torch.device) -> Tensor:

@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from ..data.files import Scan
-from ..data.grid import Axes, thick_axis
-from ..data.task import MOST_CLASSES, Task
-from .planes import Plane, cut_across, fullest_slice
+from monai_convformer.data.files import Scan
+from monai_convformer.data.grid import Axes, thick_axis
+from monai_convformer.data.task import MOST_CLASSES, Task
+from monai_convformer.reports.planes import Plane, cut_across, fullest_slice
 
 _CHOSEN = "000000 1fb8a6 f2a33c 5b8def e8608a 9d7bea 8cc63f e85d3f 3cc7ee d9c83a c76bc9"
 # By class, from the background. Beyond the chosen ones, hues a golden angle apart.

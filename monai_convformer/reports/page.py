@@ -8,9 +8,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from .. import __version__
-from .charts import Strip, strips
-from .overlay import css_colour
+from monai_convformer import __version__
+from monai_convformer.reports.charts import Strip, strips
+from monai_convformer.reports.overlay import css_colour
 
 REPORT = "report.html"
 HEADINGS = {

@@ -9,10 +9,10 @@ import torch
 from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor, nn
 
-from ..networks.attention import DeformableSelfAttention
-from ..networks.detrans import EnhancedDeTrans
-from .overlay import COLOURS, Scene, joined
-from .planes import Plane, cut_across
+from monai_convformer.networks.attention import DeformableSelfAttention
+from monai_convformer.networks.detrans import EnhancedDeTrans
+from monai_convformer.reports.overlay import COLOURS, Scene, joined
+from monai_convformer.reports.planes import Plane, cut_across
 
 SIDE = 360  # pixels along the longest side of a panel
 FINE = 3  # panels are drawn this many times too large, as Pillow's lines and circles are jagged

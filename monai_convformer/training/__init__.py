@@ -1,10 +1,10 @@
 """One training step and what goes into it. This needs only torch and MONAI."""
 
-from .augmentation import RandBatchAffined, RandBatchIntensityd
-from .average import WeightAverage
-from .loss import DeepDiceCELoss
-from .optimizers import make_optimizer
-from .step import TrainingStep
+from monai_convformer.training.augmentation import RandBatchAffined, RandBatchIntensityd
+from monai_convformer.training.average import WeightAverage
+from monai_convformer.training.loss import DeepDiceCELoss
+from monai_convformer.training.optimizers import make_optimizer
+from monai_convformer.training.step import TrainingStep
 
 __all__ = [
     "DeepDiceCELoss",

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..distributed import sum_over_ranks
+from monai_convformer.utils.distributed import sum_over_ranks
 
 
 class DeepDiceCELoss(nn.Module):

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .precision import half_type
-from .replay import Replay
+from monai_convformer.training.precision import half_type
+from monai_convformer.training.replay import Replay
 
 LEAST_MATRIX_SIDE = 16  # thinner weights are first layers, heads and depth-wise kernels, which do better on AdamW
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..distributed import sum_over_ranks, world_size
+from monai_convformer.utils.distributed import sum_over_ranks, world_size
 
 
 def share_statistics(network: nn.Module) -> nn.Module:

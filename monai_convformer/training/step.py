@@ -7,12 +7,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from ..distributed import is_distributed
-from ..networks import ConvFormer
-from .loss import DeepDiceCELoss
-from .precision import autocast, half_type
-from .replay import Replay
-from .shared_norm import share_statistics
+from monai_convformer.networks import ConvFormer
+from monai_convformer.training.loss import DeepDiceCELoss
+from monai_convformer.training.precision import autocast, half_type
+from monai_convformer.training.replay import Replay
+from monai_convformer.training.shared_norm import share_statistics
+from monai_convformer.utils.distributed import is_distributed
 
 MOST_GRADIENT_NORM = 12.0
 

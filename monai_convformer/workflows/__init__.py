@@ -1,20 +1,20 @@
 """The parts that the bundle's configs wire together."""
 
-from ..distributed import join_ranks, leave_ranks
-from .bundle_runner import prepare
-from .component_choice import ComponentChoice
-from .ensemble import Averager, Ensemble
-from .evaluator import CaseEvaluator, Cases, MeanCaseDice, case_loader
-from .inferer import WindowInferer
-from .model import TrainedModel, adopt_preprocessing, build_network
-from .options import PredictOptions, TrainOptions, predict_options, train_options
-from .predictions import MaskWriter
-from .progress import CaseProgress, TrainingProgress
-from .run import Run
-from .saver import RunSaver
-from .scoring import ScoreWriter, held_out_cases
-from .segmenter import Segmenter
-from .trainer import BudgetTrainer, PolySchedule, shield_worker
+from monai_convformer.trained.model import TrainedModel, adopt_preprocessing, build_network
+from monai_convformer.utils.distributed import join_ranks, leave_ranks
+from monai_convformer.workflows.config import prepare
+from monai_convformer.workflows.infer.ensemble import Averager, Ensemble
+from monai_convformer.workflows.infer.evaluator import CaseEvaluator, Cases, MeanCaseDice, case_loader
+from monai_convformer.workflows.infer.inferer import WindowInferer
+from monai_convformer.workflows.infer.masks import MaskWriter
+from monai_convformer.workflows.infer.predictor import Segmenter
+from monai_convformer.workflows.infer.scores import ScoreWriter, held_out_cases
+from monai_convformer.workflows.options import PredictOptions, TrainOptions, predict_options, train_options
+from monai_convformer.workflows.train.components import ComponentChoice
+from monai_convformer.workflows.train.progress import CaseProgress, TrainingProgress
+from monai_convformer.workflows.train.run import Run
+from monai_convformer.workflows.train.saver import RunSaver
+from monai_convformer.workflows.train.trainer import BudgetTrainer, PolySchedule, shield_worker
 
 __all__ = [
     "Averager",

@@ -9,20 +9,20 @@ import numpy as np
 import torch
 from PIL import Image
 
-from ..data.components import best_classes
-from ..data.files import content_digest
-from ..data.files.scan import dimensions
-from ..data.inputs import find_inputs
-from ..data.outputs import OutputFolder
-from ..errors import UserError
-from ..reports.overlay import Scene
-from ..reports.sampling import draw_samples, record_samples
-from ..storage import digest
-from ..validation import checked
-from .evaluator import predict
-from .locations import OWN_BUNDLE
-from .options import PredictOptions
-from .segmenter import Segmenter
+from monai_convformer.data.components import best_classes
+from monai_convformer.data.files import content_digest
+from monai_convformer.data.files.scan import dimensions
+from monai_convformer.data.inputs import find_inputs
+from monai_convformer.data.outputs import OutputFolder
+from monai_convformer.reports.overlay import Scene
+from monai_convformer.reports.sampling import draw_samples, record_samples
+from monai_convformer.trained.locations import OWN_BUNDLE
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.storage import digest
+from monai_convformer.utils.validation import checked
+from monai_convformer.workflows.infer.evaluator import predict
+from monai_convformer.workflows.infer.predictor import Segmenter
+from monai_convformer.workflows.options import PredictOptions
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ from typing import Annotated, Any
 import torch
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from ..data.cache import cache_folder
-from ..data.task import PresetName, VariantName
-from ..distributed import is_distributed
-from ..errors import UserError, first_line
-from ..validation import Checked, checked
+from monai_convformer.data.cache import cache_folder
+from monai_convformer.data.task import PresetName, VariantName
+from monai_convformer.utils.distributed import is_distributed
+from monai_convformer.utils.errors import UserError, first_line
+from monai_convformer.utils.validation import Checked, checked
 
 
 def _path(value: Any) -> Any:

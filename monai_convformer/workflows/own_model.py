@@ -5,8 +5,8 @@ from typing import Any
 
 from monai.bundle import ConfigParser, load
 
-from .bundle_runner import callers, running_workflow
-from .model import TrainedModel
+from monai_convformer.trained.model import TrainedModel
+from monai_convformer.workflows.config import callers, running_workflow
 
 VALIDATIONS = 10  # about so many in a round, however many epochs it has
 
@@ -34,7 +34,7 @@ def _round(parser: ConfigParser) -> dict[str, Any]:
     loaders = [one for one in handlers if isinstance(one, dict) and one.get("_target_") == "CheckpointLoader"]
     return {
         "this_run": {
-            "_target_": "monai_convformer.workflows.rounds.Round",
+            "_target_": "monai_convformer.workflows.train.rounds.Round",
             "options": "@options",
             "bundle_root": "@bundle_root",
             "train": parser["train#dataset#data"],

@@ -8,21 +8,21 @@ from typing import Any
 import numpy as np
 from ignite.engine import Events
 
-from ..data.components import best_classes
-from ..data.planning import describe
-from ..distributed import rank
-from ..metrics import SCORES, intervals, summarise
-from ..metrics.overlap import count
-from ..reports.charts import curve
-from ..reports.overlay import Scene, as_jpeg, comparison
-from ..reports.page import REPORT, Results, report
-from ..storage import write_text
-from .evaluator import CaseEvaluator, predict
-from .locations import LOGS, WEIGHTS
-from .record import read_record
-from .run import Run
-from .trainer import BudgetTrainer
-from .weights import load_weights
+from monai_convformer.data.components import best_classes
+from monai_convformer.data.planning import describe
+from monai_convformer.metrics import SCORES, intervals, summarise
+from monai_convformer.metrics.overlap import count
+from monai_convformer.reports.charts import curve
+from monai_convformer.reports.overlay import Scene, as_jpeg, comparison
+from monai_convformer.reports.page import REPORT, Results, report
+from monai_convformer.trained.locations import LOGS, WEIGHTS
+from monai_convformer.trained.record import read_record
+from monai_convformer.trained.weights import load_weights
+from monai_convformer.utils.distributed import rank
+from monai_convformer.utils.storage import write_text
+from monai_convformer.workflows.infer.evaluator import CaseEvaluator, predict
+from monai_convformer.workflows.train.run import Run
+from monai_convformer.workflows.train.trainer import BudgetTrainer
 
 logger = logging.getLogger(__name__)
 

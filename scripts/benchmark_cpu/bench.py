@@ -15,7 +15,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from monai_convformer.ops import numba_runtime
+from monai_convformer.ops.runtime import cpu
 from monai_convformer.training.memory import keep_freed_memory
 from scripts.timing import Timing, measure
 
@@ -55,7 +55,7 @@ class Bench:
 
         def child() -> None:
             os.dup2(2, 1)  # logs stay out of the tables
-            numba_runtime._PROCESS = os.getpid()  # the parent never started torch's threads, so kernels may use them
+            cpu._PROCESS = os.getpid()  # the parent never started torch's threads, so kernels may use them
             torch.set_num_threads(self.threads)
             sender.send(work())
 

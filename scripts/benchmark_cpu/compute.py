@@ -12,7 +12,7 @@ from monai_convformer import ConvFormer
 from monai_convformer.data.planning.recipes import RECIPES
 from monai_convformer.networks import PRESETS
 from monai_convformer.ops import deformable_attention
-from monai_convformer.ops.dispatch import DEFAULTS
+from monai_convformer.ops.runtime.dispatch import DEFAULTS
 from monai_convformer.training import DeepDiceCELoss, TrainingStep, make_optimizer
 from scripts.benchmark_cpu.bench import Bench, Row, Work, by
 from scripts.benchmark_ops import OPS, SIZES, Size, both_passes

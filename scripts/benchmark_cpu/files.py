@@ -15,9 +15,9 @@ from monai.bundle import run
 from monai.metrics import compute_average_surface_distance, compute_dice, compute_hausdorff_distance
 
 from monai_convformer.metrics import score_case
-from monai_convformer.storage import write_json
+from monai_convformer.trained.locations import OWN_BUNDLE
+from monai_convformer.utils.storage import write_json
 from monai_convformer.workflows import TrainedModel
-from monai_convformer.workflows.locations import OWN_BUNDLE
 from scripts.benchmark_cpu import inputs, stock_configs
 from scripts.benchmark_cpu.bench import Bench, Row, Work, by, flags
 from scripts.timing import Timing

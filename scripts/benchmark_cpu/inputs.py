@@ -10,8 +10,8 @@ from PIL import Image
 from scipy import ndimage
 
 from monai_convformer.data.phantom import make_case, write_phantom
-from monai_convformer.storage import atomic_write, read_json, write_json
-from monai_convformer.workflows.locations import OWN_BUNDLE, WEIGHTS
+from monai_convformer.trained.locations import OWN_BUNDLE, WEIGHTS
+from monai_convformer.utils.storage import atomic_write, read_json, write_json
 from scripts.benchmark_cpu.bench import Bench
 
 HEART_TASK = read_json(OWN_BUNDLE / "configs/task_mmwhs.json")

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import torch
 
-from monai_convformer.errors import UserError
-from monai_convformer.workflows.explain import explain
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.explain import explain
 from scripts.tables.paper import ABLATION, DATASETS, STRUCTURES, TASKS
 from scripts.tables.report import Seeds, print_ablation, print_results
 from scripts.tables.runs import Trial

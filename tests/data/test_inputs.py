@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from monai_convformer.data.inputs import Input, find_inputs
 from monai_convformer.data.layouts import find_dataset
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 
 def touch(root, names):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from monai_convformer.data.layouts import find_dataset
 from monai_convformer.data.outputs import OutputFolder
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 
 def touch(root, *names):

@@ -4,7 +4,7 @@ import pytest
 
 from monai_convformer.data.layouts import find_dataset
 from monai_convformer.data.outputs import OutputFolder
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import pytest
 
 from monai_convformer.data.layouts import Case, Listing
 from monai_convformer.data.layouts.other_masks import masks_by_case
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 DATA, MASKS = Path("/data"), Path("/masks")
 SPLITS = {"a": "test/images/a.png", "b": "test/images/b.png", "train/a": "train/images/a.png"}

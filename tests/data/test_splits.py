@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from monai_convformer.data.layouts import Case
 from monai_convformer.data.splits import split_cases, without_leaks
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 
 def case(name, split=None, group=None):

@@ -16,7 +16,7 @@ class Case(torch.nn.Module):
         super().__init__()
         self.op, self.shapes, self.backend = op, shapes, "auto"
         self.function = getattr(ops, op)
-        example = importlib.import_module(f"monai_convformer.ops.{op}_reference").example
+        example = importlib.import_module(f"monai_convformer.ops.{op}.reference").example
         self.inputs = tuple(example(shapes, sum(map(math.prod, shapes)), torch.Generator().manual_seed(1)))
 
     def forward(self, first, second, third):

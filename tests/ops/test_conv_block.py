@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from monai.data import MetaTensor
 
 from monai_convformer import ConvFormer
-from monai_convformer.ops import NormAct, convolution, convolution_numba, transposed_convolution
+from monai_convformer.ops import NormAct, convolution, transposed_convolution
+from monai_convformer.ops.convolution import cpu
 
 KERNELS = [(3, 3), (3, 3, 3), (1, 3, 3), (3, 1, 3), (3, 3, 1)]
 
@@ -50,8 +51,8 @@ def test_winograd_matches_torch_however_the_work_is_shared(kernel, sides, batch,
     x, weight = torch.randn(batch, widths[0], *sides[: len(kernel)]), torch.randn(widths[1], widths[0], *kernel)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
-        patch.setattr(convolution_numba, "BLOCK", 8)
-        patch.setattr(convolution_numba, "KEPT_BYTES", 2**30 * keep)
+        patch.setattr(cpu, "BLOCK", 8)
+        patch.setattr(cpu, "KEPT_BYTES", 2**30 * keep)
         compare(
             lambda x, w, backend: convolution(x, w, [1] * len(kernel), backend), x, weight, path="_WinogradBackward"
         )

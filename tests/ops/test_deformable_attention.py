@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from monai_convformer.ops import deformable_attention
-from monai_convformer.ops.deformable_attention_reference import reference
+from monai_convformer.ops.deformable_attention.reference import reference
 
 LEVELS = {2: [(5, 7), (3, 2)], 3: [(4, 5, 7), (2, 3, 4)]}
 both_dims = pytest.mark.parametrize("dims", [2, 3])

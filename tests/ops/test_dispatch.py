@@ -9,7 +9,7 @@ import torch
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from monai_convformer.ops import dispatch
+from monai_convformer.ops.runtime import dispatch
 
 
 @pytest.fixture(autouse=True)
@@ -24,9 +24,9 @@ def first_use():
 @pytest.fixture
 def triton(case, monkeypatch):
     """Treats the CPU as a GPU, whose kernels are Numba's until a test spoils them."""
-    kernels = importlib.import_module(f"monai_convformer.ops.{case.op}_numba")
+    kernels = importlib.import_module(f"monai_convformer.ops.{case.op}.cpu")
     module = SimpleNamespace(forward=kernels.forward, backward=kernels.backward)
-    monkeypatch.setitem(sys.modules, f"monai_convformer.ops.{case.op}_triton", module)
+    monkeypatch.setitem(sys.modules, f"monai_convformer.ops.{case.op}.gpu", module)
     monkeypatch.setitem(dispatch.DEFAULTS, "cpu", "triton")
     return module
 
@@ -75,7 +75,7 @@ def test_faulty_kernels_give_way_to_the_reference_with_one_line(case, triton, ca
         raise RuntimeError("no compiler\nfound")
 
     if fault == "import":
-        monkeypatch.setitem(sys.modules, f"monai_convformer.ops.{case.op}_triton", None)
+        monkeypatch.setitem(sys.modules, f"monai_convformer.ops.{case.op}.gpu", None)
     elif fault == "gradient":
         triton.backward = lambda *args: (*backward(*args)[:2], backward(*args)[2] * 1.01)
     else:
@@ -88,7 +88,7 @@ def test_faulty_kernels_give_way_to_the_reference_with_one_line(case, triton, ca
 
 
 def test_a_missing_numba_gives_way_to_the_reference(case, caplog, monkeypatch):
-    monkeypatch.setitem(sys.modules, f"monai_convformer.ops.{case.op}_numba", None)
+    monkeypatch.setitem(sys.modules, f"monai_convformer.ops.{case.op}.cpu", None)
     assert not case.runs_kernel()
     assert "numba failed" in caplog.text
 

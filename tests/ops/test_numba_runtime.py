@@ -13,7 +13,7 @@ from numba.core import caching
 from torch.testing import assert_close
 from torch.utils.data import DataLoader
 
-from monai_convformer.ops.numba_runtime import GRAIN, kernel, launch
+from monai_convformer.ops.runtime.cpu import GRAIN, kernel, launch
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 LARGE = np.empty(GRAIN)

@@ -12,7 +12,8 @@ triton = pytest.importorskip("triton", reason="needs Triton")
 
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
-from monai_convformer.ops import deformable_attention_triton, depthwise_conv_triton  # noqa: E402
+from monai_convformer.ops.deformable_attention import gpu as deformable_attention_triton  # noqa: E402
+from monai_convformer.ops.depthwise_conv import gpu as depthwise_conv_triton  # noqa: E402
 
 
 @pytest.fixture

@@ -12,7 +12,8 @@ from monai_convformer.ops import deformable_attention, depthwise_conv
 
 pytest.importorskip("triton", reason="needs Triton")
 
-from monai_convformer.ops import deformable_attention_triton, depthwise_conv_triton
+from monai_convformer.ops.deformable_attention import gpu as deformable_attention_triton
+from monai_convformer.ops.depthwise_conv import gpu as depthwise_conv_triton
 
 VOLUMES = ((3, 4, 5), (1, 2, 3))
 PICTURES = ((5, 7), (3, 2), (1, 1))
@@ -30,7 +31,7 @@ def interpreter():
 
 @pytest.fixture(params=[2**30, 0], ids=["int32", "int64"])
 def run(interpreter, request):
-    interpreter(exec, f"from monai_convformer.ops import launch_triton; launch_triton.WIDE_FROM = {request.param}")
+    interpreter(exec, f"from monai_convformer.ops.runtime import gpu; gpu.WIDE_FROM = {request.param}")
     torch.manual_seed(0)
     return interpreter
 

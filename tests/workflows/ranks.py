@@ -7,10 +7,11 @@ import torch
 from monai.bundle import run
 
 from monai_convformer import ConvFormer
-from monai_convformer.distributed import from_first_rank, join_ranks, leave_ranks, rank
+from monai_convformer.trained.write import copy_bundle
 from monai_convformer.training import DeepDiceCELoss, TrainingStep
-from monai_convformer.workflows import evaluator, saver
-from monai_convformer.workflows.bundle import copy_bundle
+from monai_convformer.utils.distributed import from_first_rank, join_ranks, leave_ranks, rank
+from monai_convformer.workflows.infer import evaluator
+from monai_convformer.workflows.train import saver
 from tests.workflows.support import ARCHITECTURE, CONFIGS, at, failure, read, terminate
 from tests.workflows.test_rounds import handed
 

@@ -16,7 +16,7 @@ from ignite.engine import Events
 from monai.bundle import run
 from PIL import Image
 
-from monai_convformer.errors import user_error
+from monai_convformer.utils.errors import user_error
 
 ROOT = Path(__file__).parents[2]
 CONFIGS = ROOT / "configs"

@@ -21,9 +21,10 @@ from monai import bundle as monai
 from PIL import Image
 
 from monai_convformer import cli, load
-from monai_convformer.workflows import TrainedModel, archive
-from monai_convformer.workflows.archive import package
-from monai_convformer.workflows.locations import shipped_models
+from monai_convformer.commands import package as archive
+from monai_convformer.commands.package import package
+from monai_convformer.trained.locations import shipped_models
+from monai_convformer.workflows import TrainedModel
 from tests.workflows.support import ROOT, call, contents, failure, read, weights, write_dataset
 
 pytestmark = pytest.mark.filterwarnings("ignore:No hash value provided")

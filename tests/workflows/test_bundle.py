@@ -7,8 +7,8 @@ from monai.networks.nets import DynUNet
 from PIL import Image
 
 from monai_convformer import ConvFormer, cli, load
+from monai_convformer.commands.package import PackageOptions
 from monai_convformer.workflows import TrainOptions
-from monai_convformer.workflows.archive import PackageOptions
 from tests.workflows.support import (
     CONFIGS,
     ROOT,

@@ -12,7 +12,8 @@ from monai_convformer import load
 from monai_convformer.data.components import KeepLargestd
 from monai_convformer.data.files import Scan
 from monai_convformer.data.grid import Grid
-from monai_convformer.workflows import ComponentChoice, TrainedModel, evaluator
+from monai_convformer.workflows import ComponentChoice, TrainedModel
+from monai_convformer.workflows.infer import evaluator
 from tests.workflows.support import call, write_dataset, write_task
 
 
@@ -87,7 +88,7 @@ def test_a_runs_choice_is_stored_and_applied(train, trained, tmp_path, monkeypat
     data = write_dataset(tmp_path / "data", count=12)
     image = data / "images/case0.png"
     monkeypatch.setattr(evaluator, "predict", speckled)
-    monkeypatch.setattr("monai_convformer.workflows.segmenter.predict", lambda images, *_, **__: speckled(images))
+    monkeypatch.setattr("monai_convformer.workflows.infer.predictor.predict", lambda images, *_, **__: speckled(images))
     run = train(tmp_path / "run", dataset_dir=str(data), iterations=2)
     assert TrainedModel(run).largest_component == [1]
     call("inference", model=str(run), input=str(image), output_dir=str(tmp_path / "out"))

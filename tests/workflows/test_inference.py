@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from monai_convformer import UserError, load
-from monai_convformer.workflows import evaluator
+from monai_convformer.workflows.infer import evaluator
 from tests.workflows.support import call, contents, failure, read, write_dataset
 
 

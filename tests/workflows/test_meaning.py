@@ -9,8 +9,9 @@ import pytest
 from PIL import Image
 
 from monai_convformer import UserError, load
-from monai_convformer.workflows import locations, train_options
-from monai_convformer.workflows.study import study
+from monai_convformer.trained import locations
+from monai_convformer.workflows import train_options
+from monai_convformer.workflows.dataset import study
 from tests.workflows.support import ROOT, call, failure, read, write_dataset, write_task
 
 

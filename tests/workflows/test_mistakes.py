@@ -9,7 +9,7 @@ import torch
 
 from monai_convformer import cli
 from monai_convformer.training import TrainingStep
-from monai_convformer.workflows import run
+from monai_convformer.workflows.train import run
 from tests.workflows.support import at, bundle_command, call, failure, python, read, write_dataset
 
 

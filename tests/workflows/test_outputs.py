@@ -13,11 +13,11 @@ import pytest
 from PIL import Image
 
 from monai_convformer import load
+from monai_convformer.commands.score import score_masks
 from monai_convformer.data.files import read_scan
 from monai_convformer.data.task import read_task
 from monai_convformer.workflows import attention
-from monai_convformer.workflows.comparison import score_masks
-from monai_convformer.workflows.extras import sizes
+from monai_convformer.workflows.infer.extras import sizes
 from monai_convformer.workflows.training_report import read_curves
 from tests.data.files.test_dicom import ct_slice
 from tests.workflows.support import at, call, contents, failure, read, terminate, write_dataset

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from monai_convformer import load
-from monai_convformer.workflows import evaluator
+from monai_convformer.workflows.infer import evaluator
 from tests.workflows.support import (
     STEPS,
     assert_same_run,

@@ -10,8 +10,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from monai_convformer.data.task import read_task
-from monai_convformer.workflows.bundle import copy_bundle
-from monai_convformer.workflows.rounds import with_indices
+from monai_convformer.trained.write import copy_bundle
+from monai_convformer.workflows.train.rounds import with_indices
 from tests.workflows.support import CONFIGS, ROOT, at, call, contents, failure, read, terminate, weights, write_dataset
 
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 from monai_convformer import load
-from monai_convformer.workflows import run
-from monai_convformer.workflows import weights as weights_module
-from monai_convformer.workflows.trainer import MOST_SKIPPED_STEPS
-from monai_convformer.workflows.weights import load_state, save_state
+from monai_convformer.trained import weights as weights_module
+from monai_convformer.trained.weights import load_state, save_state
+from monai_convformer.workflows.train import run
+from monai_convformer.workflows.train.trainer import MOST_SKIPPED_STEPS
 from tests.workflows.support import (
     assert_same_run,
     at,

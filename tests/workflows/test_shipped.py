@@ -16,9 +16,9 @@ from PIL import Image
 from scipy import ndimage
 
 from monai_convformer import load
+from monai_convformer.trained.locations import shipped_models
+from monai_convformer.trained.write import metadata
 from monai_convformer.workflows import TrainedModel
-from monai_convformer.workflows.bundle import metadata
-from monai_convformer.workflows.locations import shipped_models
 from tests.workflows.support import CONFIGS, ROOT, call, flags, read
 
 

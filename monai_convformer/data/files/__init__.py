@@ -1,12 +1,12 @@
 """Reading scans and labels in the forms that users bring, and writing masks that overlay them."""
 
-from .conform import conform, is_hounsfield
-from .content import content_digest
-from .labels import Labels, read_labels, to_classes
-from .names import is_dicom_file, is_image_file, split_suffix
-from .read import is_dicom_series, read_scan
-from .scan import Scan
-from .write import mask_suffix, write_mask
+from monai_convformer.data.files.conform import conform, is_hounsfield
+from monai_convformer.data.files.content import content_digest
+from monai_convformer.data.files.labels import Labels, read_labels, to_classes
+from monai_convformer.data.files.names import is_dicom_file, is_image_file, split_suffix
+from monai_convformer.data.files.read import is_dicom_series, read_scan
+from monai_convformer.data.files.scan import Scan
+from monai_convformer.data.files.write import mask_suffix, write_mask
 
 __all__ = [
     "Labels",

@@ -10,11 +10,10 @@ from monai.data import MetaTensor
 from nibabel.orientations import axcodes2ornt
 from numpy.typing import ArrayLike
 
-from monai_convformer.errors import UserError
-
-from .guards import MAX_VOXELS, check_size
-from .nifti import geometry_header
-from .scan import LPS_TO_RAS, Scan, check_affine, dimensions, picture_scan, volume_scan
+from monai_convformer.data.files.guards import MAX_VOXELS, check_size
+from monai_convformer.data.files.nifti import geometry_header
+from monai_convformer.data.files.scan import LPS_TO_RAS, Scan, check_affine, dimensions, picture_scan, volume_scan
+from monai_convformer.utils.errors import UserError
 
 SOURCE = Path("The array")  # as messages name it
 

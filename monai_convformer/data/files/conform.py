@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from monai_convformer.errors import UserError
-
-from .scan import Scan, dimensions
+from monai_convformer.data.files.scan import Scan, dimensions
+from monai_convformer.utils.errors import UserError
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R 601, as Pillow converts
 _SAMPLES = 100_000

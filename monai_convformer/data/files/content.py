@@ -2,12 +2,11 @@
 
 from pathlib import Path
 
-from monai_convformer.storage import files_digest
-
-from .guards import reading
-from .names import META, NRRD, suffix_of
-from .read import Paths, as_paths
-from .text_headers import text_header
+from monai_convformer.data.files.guards import reading
+from monai_convformer.data.files.names import META, NRRD, suffix_of
+from monai_convformer.data.files.read import Paths, as_paths
+from monai_convformer.data.files.text_headers import text_header
+from monai_convformer.utils.storage import files_digest
 
 
 def content_digest(paths: Paths) -> str:

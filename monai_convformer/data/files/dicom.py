@@ -10,13 +10,12 @@ import numpy as np
 import pydicom
 from pydicom import Dataset
 
-from monai_convformer.errors import UserError
-
-from .guards import MAX_PIXELS, MAX_VOXELS, check_size, reading
-from .names import dicom_files
-from .nifti import geometry_header
-from .scan import Scan, check_affine, picture_scan, rescaled, volume_scan
-from .slices import Slice, stack_slices
+from monai_convformer.data.files.guards import MAX_PIXELS, MAX_VOXELS, check_size, reading
+from monai_convformer.data.files.names import dicom_files
+from monai_convformer.data.files.nifti import geometry_header
+from monai_convformer.data.files.scan import Scan, check_affine, picture_scan, rescaled, volume_scan
+from monai_convformer.data.files.slices import Slice, stack_slices
+from monai_convformer.utils.errors import UserError
 
 # pydicom's warnings and log lines quote header values, which may identify the patient.
 warnings.filterwarnings("ignore", module="pydicom")
@@ -147,7 +146,7 @@ def _frames(file: Path, header: Dataset) -> list[np.ndarray]:
             raise EOFError  # pydicom only warns of a cut, and GDCM would decode what there is
         if "JPEG" in syntax.name or header.PhotometricInterpretation not in ("MONOCHROME2", "RGB"):
             # ITK's GDCM has the codecs that pydicom lacks. It also rescales, and gives colours as displayed.
-            from .itk_io import read_with_itk
+            from monai_convformer.data.files.itk_io import read_with_itk
 
             return list(read_with_itk(file, "GDCMImageIO")[0].T)
         stored = dataset.pixel_array.reshape(_frame_count(header), header.Rows, header.Columns, -1)

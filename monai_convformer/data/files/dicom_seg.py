@@ -12,10 +12,9 @@ from pydicom import Dataset
 from pydicom.sr.coding import Code
 
 from monai_convformer import __version__
-from monai_convformer.errors import UserError
-
-from .dicom import source_images
-from .scan import Scan
+from monai_convformer.data.files.dicom import source_images
+from monai_convformer.data.files.scan import Scan
+from monai_convformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
 warnings.filterwarnings("ignore", module="highdicom")  # they quote the patient's name

@@ -6,9 +6,8 @@ import numpy as np
 from nibabel.affines import apply_affine
 from nibabel.orientations import apply_orientation, inv_ornt_aff, io_orientation
 
-from monai_convformer.errors import UserError
-
-from .scan import Scan, axis_codes, dimensions
+from monai_convformer.data.files.scan import Scan, axis_codes, dimensions
+from monai_convformer.utils.errors import UserError
 
 _TOLERANCE = 0.2  # of a voxel, at the corners: well above a header's rounding, well below a change of voxel
 # By EXIF orientation, the flips that follow a transposition.

@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from monai_convformer.errors import UserError
-
-from .scan import dimensions
+from monai_convformer.data.files.scan import dimensions
+from monai_convformer.utils.errors import UserError
 
 MAX_VOXELS = 2**30  # over all channels: 512 x 512 x 4096
 MAX_PIXELS = 150_000_000

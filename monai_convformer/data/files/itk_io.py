@@ -6,8 +6,8 @@ from pathlib import Path
 import itk
 import numpy as np
 
-from .guards import MAX_VOXELS, check_size
-from .scan import LPS_TO_RAS
+from monai_convformer.data.files.guards import MAX_VOXELS, check_size
+from monai_convformer.data.files.scan import LPS_TO_RAS
 
 _LOADING = threading.Lock()  # ITK loads a module when a name is first used, and another thread can see half of it
 _PIXEL_TYPES = {"unsigned_char": "UC", "char": "SS", "short": "SS", "unsigned_short": "US"}

@@ -8,16 +8,15 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_convformer.errors import UserError
-
-from .grids import on_grid
-from .guards import reading
-from .names import NRRD, suffix_of
-from .read import Paths, as_paths, read_file
-from .scan import Scan
-from .soft_masks import crisp
-from .text_headers import slicer_segments
-from .values import compact, count_values, from_colours, spell, translate, whole_numbers
+from monai_convformer.data.files.grids import on_grid
+from monai_convformer.data.files.guards import reading
+from monai_convformer.data.files.names import NRRD, suffix_of
+from monai_convformer.data.files.read import Paths, as_paths, read_file
+from monai_convformer.data.files.scan import Scan
+from monai_convformer.data.files.soft_masks import crisp
+from monai_convformer.data.files.text_headers import slicer_segments
+from monai_convformer.data.files.values import compact, count_values, from_colours, spell, translate, whole_numbers
+from monai_convformer.utils.errors import UserError
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
 from numpy.lib.recfunctions import structured_to_unstructured
 
-from monai_convformer.errors import UserError
-
-from .guards import MAX_VOXELS, check_size
-from .scan import Scan, axis_codes, check_affine, dimensions, rescaled, volume_scan
+from monai_convformer.data.files.guards import MAX_VOXELS, check_size
+from monai_convformer.data.files.scan import Scan, axis_codes, check_affine, dimensions, rescaled, volume_scan
+from monai_convformer.utils.errors import UserError
 
 _GEOMETRY_FIELDS = (
     *("pixdim", "xyzt_units", "qform_code", "sform_code", "srow_x", "srow_y", "srow_z"),

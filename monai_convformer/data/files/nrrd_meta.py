@@ -5,14 +5,13 @@ import re
 import zlib
 from pathlib import Path
 
-from monai_convformer.errors import UserError
-
-from .guards import MAX_VOXELS, check_size
-from .itk_io import read_with_itk
-from .names import NRRD, suffix_of
-from .nifti import geometry_header
-from .scan import Scan, check_affine, volume_scan
-from .text_headers import text_header
+from monai_convformer.data.files.guards import MAX_VOXELS, check_size
+from monai_convformer.data.files.itk_io import read_with_itk
+from monai_convformer.data.files.names import NRRD, suffix_of
+from monai_convformer.data.files.nifti import geometry_header
+from monai_convformer.data.files.scan import Scan, check_affine, volume_scan
+from monai_convformer.data.files.text_headers import text_header
+from monai_convformer.utils.errors import UserError
 
 _MILLIMETRES = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001, "microns": 0.001}
 _BYTES = {"CHAR": 1, "SHORT": 2, "INT": 4, "LONG": 4, "LONG_LONG": 8, "FLOAT": 4, "DOUBLE": 8}

@@ -7,10 +7,9 @@ from typing import BinaryIO
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
-from monai_convformer.errors import UserError
-
-from .guards import MAX_PIXELS, check_size
-from .scan import Scan, picture_scan
+from monai_convformer.data.files.guards import MAX_PIXELS, check_size
+from monai_convformer.data.files.scan import Scan, picture_scan
+from monai_convformer.utils.errors import UserError
 
 # Pillow warns of sizes below our own limit and of damaged metadata that we never read.
 # `catch_warnings` cannot confine this to the reader, as it is not safe in threads.

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_convformer.errors import UserError
-
-from . import names
-from .grids import on_grid
-from .guards import reading
-from .nifti import read_nifti
-from .pictures import read_picture
-from .scan import Scan
+from monai_convformer.data.files import names
+from monai_convformer.data.files.grids import on_grid
+from monai_convformer.data.files.guards import reading
+from monai_convformer.data.files.nifti import read_nifti
+from monai_convformer.data.files.pictures import read_picture
+from monai_convformer.data.files.scan import Scan
+from monai_convformer.utils.errors import UserError
 
 Paths = str | Path | Sequence[str | Path]
 
@@ -39,7 +38,7 @@ def is_dicom_series(folder: str | Path) -> bool:
         files = list(islice(names.dicom_files(folder), 16)) if folder.is_dir() else []
         if len(files) < 2:
             return False
-        from .dicom import are_slices
+        from monai_convformer.data.files.dicom import are_slices
 
         return are_slices(files)
 
@@ -60,7 +59,7 @@ def _dispatch(path: Path, as_mask: bool) -> Scan:
     path.stat()  # a wrong path is reported as that, whatever its suffix
     suffix = names.suffix_of(path)
     if path.is_dir() or names.is_dicom_file(path):
-        from .dicom import read_dicom
+        from monai_convformer.data.files.dicom import read_dicom
 
         return read_dicom(path)
     if suffix in names.NIFTI:
@@ -68,7 +67,7 @@ def _dispatch(path: Path, as_mask: bool) -> Scan:
     if suffix in names.PICTURE:
         return read_picture(path, as_mask=as_mask)
     if suffix in names.NRRD + names.META:
-        from .nrrd_meta import read_nrrd_or_meta
+        from monai_convformer.data.files.nrrd_meta import read_nrrd_or_meta
 
         return read_nrrd_or_meta(path)
     raise UserError(f"{path}: not a supported format. Use NIfTI, NRRD, MHA, DICOM, PNG, JPEG, TIFF or BMP.")

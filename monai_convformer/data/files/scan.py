@@ -8,7 +8,7 @@ import numpy as np
 from nibabel.nifti1 import Nifti1Header
 from nibabel.orientations import aff2axcodes
 
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
 

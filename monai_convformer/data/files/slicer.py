@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from .scan import LPS_TO_RAS, Scan
+from monai_convformer.data.files.scan import LPS_TO_RAS, Scan
 
 _TISSUE = (  # the terminology that Slicer gives a new segment
     "Segmentation category and type - 3D Slicer General Anatomy list~SCT^85756007^Tissue~SCT^85756007^Tissue~^^~"

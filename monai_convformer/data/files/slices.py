@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from monai_convformer.errors import UserError
-
-from .scan import LPS_TO_RAS
+from monai_convformer.data.files.scan import LPS_TO_RAS
+from monai_convformer.utils.errors import UserError
 
 
 class Slice(NamedTuple):

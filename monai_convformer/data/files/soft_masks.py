@@ -5,9 +5,8 @@ from pathlib import Path
 import numpy as np
 from scipy import ndimage
 
-from monai_convformer.errors import UserError
-
-from .values import COLOUR, count_values, to_colours
+from monai_convformer.data.files.values import COLOUR, count_values, to_colours
+from monai_convformer.utils.errors import UserError
 
 _MAX_CLASSES = 100
 _VISIBLE = 100  # a mask darker than this holds class numbers, not paint

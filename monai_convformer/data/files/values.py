@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 COLOUR = 1 << 24  # a colour's value is COLOUR + 0xRRGGBB, which keeps blue (0x0000FF) apart from white (255)
 _CHUNK = 1 << 22

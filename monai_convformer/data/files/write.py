@@ -7,12 +7,11 @@ import nibabel as nib
 import numpy as np
 from PIL import Image
 
-from monai_convformer.errors import UserError
-from monai_convformer.storage import atomic_write
-
-from .nifti import geometry_header
-from .scan import Scan
-from .values import COLOUR, compact, to_colours
+from monai_convformer.data.files.nifti import geometry_header
+from monai_convformer.data.files.scan import Scan
+from monai_convformer.data.files.values import COLOUR, compact, to_colours
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.storage import atomic_write
 
 
 def mask_suffix(scan: Scan) -> str:

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 
 def read_text(path: Path) -> str:

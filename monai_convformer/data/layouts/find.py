@@ -16,7 +16,7 @@ from monai_convformer.data.layouts.patients import with_patients
 from monai_convformer.data.layouts.predicted import own_outputs
 from monai_convformer.data.layouts.records import Case, Findings, Listing
 from monai_convformer.data.layouts.walk import walk
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 DESCRIPTION = "dataset.json"
 LOOKED_FOR = (

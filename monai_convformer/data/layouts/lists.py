@@ -19,7 +19,7 @@ from monai_convformer.data.layouts.pairing import as_case, grouped, joinable
 from monai_convformer.data.layouts.predicted import own_outputs
 from monai_convformer.data.layouts.records import Case, Findings, Side
 from monai_convformer.data.layouts.words import IMAGE, MASK, MODALITY, SIDES, spaced
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 _PATH = r"(?: ?(?:paths?|files?|file ?names?|names?))?"
 _NUMBER = r" ?(?:id|no|nr|num|number|code)"

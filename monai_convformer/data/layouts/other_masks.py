@@ -8,7 +8,7 @@ from monai_convformer.data.layouts.entries import Key, pieces
 from monai_convformer.data.layouts.records import Case, Listing
 from monai_convformer.data.layouts.walk import stem_of
 from monai_convformer.data.layouts.words import folded, whole
-from monai_convformer.errors import MOST_SHOWN, UserError
+from monai_convformer.utils.errors import MOST_SHOWN, UserError
 
 _PREDICTED = whole("pred(?:s|icted|ictions?)?|out(?:puts?)?|results?")
 

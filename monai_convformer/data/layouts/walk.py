@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from monai_convformer.data.files import is_dicom_file, is_dicom_series, is_image_file, split_suffix
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 JUNK = {"__macosx", "@eadir", "$recycle.bin", "thumbs.db", "dicomdir"}
 

@@ -1,7 +1,7 @@
 """Completing a task from the data, the hardware and the budget."""
 
-from .content import label_conflicts
-from .plan import describe, plan
-from .recipes import choose_preset
+from monai_convformer.data.planning.content import label_conflicts
+from monai_convformer.data.planning.plan import describe, plan
+from monai_convformer.data.planning.recipes import choose_preset
 
 __all__ = ["choose_preset", "describe", "label_conflicts", "plan"]

@@ -7,11 +7,11 @@ from typing import TypeVar
 
 import numpy as np
 
-from ...errors import UserError
-from ..files.values import spell
-from ..layouts import Listing
-from ..survey import Facts
-from ..task import MOST_CLASSES
+from monai_convformer.data.files.values import spell
+from monai_convformer.data.layouts import Listing
+from monai_convformer.data.survey import Facts
+from monai_convformer.data.task import MOST_CLASSES
+from monai_convformer.utils.errors import UserError
 
 Value = TypeVar("Value")
 

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..grid import THICK, thick_axis
-from ..survey import Facts
+from monai_convformer.data.grid import THICK, thick_axis
+from monai_convformer.data.survey import Facts
 
 FEW_SLICES = 32  # with fewer thick slices than this, a 3D patch adds little to a 2D one
 LEAST_THICKNESS = 3.0  # voxels across the thinnest structure, below which the grid is not coarsened

@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from ...errors import UserError, refuse
-from ...networks import PRESETS
-from ...validation import checked
-from ..channels import channel_names
-from ..layouts import Listing
-from ..survey import Facts
-from ..task import Task
-from . import content, geometry
-from .content import most
-from .recipes import RECIPES, Recipe
+from monai_convformer.data.channels import channel_names
+from monai_convformer.data.layouts import Listing
+from monai_convformer.data.planning import content, geometry
+from monai_convformer.data.planning.content import most
+from monai_convformer.data.planning.recipes import RECIPES, Recipe
+from monai_convformer.data.survey import Facts
+from monai_convformer.data.task import Task
+from monai_convformer.networks import PRESETS
+from monai_convformer.utils.errors import UserError, refuse
+from monai_convformer.utils.validation import checked
 
 
 def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], source: str) -> Task:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from monai_convformer.data.files import Scan, conform, is_hounsfield
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 CT_MODEL = {"spatial_dims": 3, "channels": 1, "hounsfield": True, "oriented": True}
 

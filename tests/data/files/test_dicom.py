@@ -13,7 +13,7 @@ from pydicom.encaps import encapsulate
 from scipy.spatial.transform import Rotation
 
 from monai_convformer.data.files import is_dicom_file, is_dicom_series, mask_suffix, read_scan
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 STORED = np.random.default_rng(0).integers(0, 2000, (5, 32, 40), dtype=np.uint16)  # slices, rows, columns
 HOUNSFIELD = STORED.T.astype(int) - 1024

@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image, ImageFilter
 
 from monai_convformer.data.files import Labels, Scan, read_labels, read_scan, to_classes
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 AFFINE = np.diag([-1.0, -2.0, 3.0, 1.0])
 CLASSES = np.zeros((6, 7, 8), np.uint8)

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from monai_convformer.data.files import is_dicom_file, is_image_file, read_labels, read_scan, split_suffix, write_mask
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 8, 3), dtype=np.uint8)
 GREY = RGB[..., 0]

@@ -10,7 +10,7 @@ from scipy.spatial.transform import Rotation
 from monai_convformer.data.files import read_scan
 from monai_convformer.data.files.dicom_seg import save_dicom_seg
 from monai_convformer.data.files.slicer import save_slicer
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 from tests.data.files.test_dicom import GREY, STORED, ct_slice, dicom, item
 
 NAMES, COLOURS = ["Läsion", "a\nb:=c", "absent"], [(255, 0, 0), (0, 51, 255), (9, 9, 9)]

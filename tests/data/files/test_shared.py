@@ -16,7 +16,7 @@ from monai_convformer.data.files import (
     to_classes,
     write_mask,
 )
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 TASKS = {
     "ct": {"spatial_dims": 3, "channels": 1, "hounsfield": True, "oriented": True},

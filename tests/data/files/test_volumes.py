@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from monai_convformer.data.files import Scan, mask_suffix, read_labels, read_scan, write_mask
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 VOXELS = np.arange(4 * 5 * 6, dtype=np.int16).reshape(4, 5, 6)
 AFFINE = nib.affines.from_matvec(np.diag([1.5, 2.0, 3.0]), [10, -20, 30])

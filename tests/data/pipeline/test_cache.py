@@ -14,7 +14,7 @@ from monai_convformer.data.layouts import Case
 from monai_convformer.data.patches import Patches, StepBatches
 from monai_convformer.data.survey import survey
 from monai_convformer.data.transforms import LoadScand
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 
 SHAPE = (40, 30, 20)
 VALUES = np.random.default_rng(0).uniform(1, 2, SHAPE).astype("f")

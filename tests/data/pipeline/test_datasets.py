@@ -11,9 +11,9 @@ from pydicom import uid
 
 from monai_convformer.cli import main
 from monai_convformer.data.task import read_task
-from monai_convformer.errors import UserError
+from monai_convformer.utils.errors import UserError
 from monai_convformer.workflows import train_options
-from monai_convformer.workflows.study import study
+from monai_convformer.workflows.dataset import study
 
 TRAIN = str(Path(__file__).parents[3] / "configs/train.json")
 NAMES = {"background": 0, "organ": 1, "rare": 2}

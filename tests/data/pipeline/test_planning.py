@@ -13,8 +13,8 @@ from monai_convformer import ConvFormer
 from monai_convformer.data.planning import describe
 from monai_convformer.data.planning.recipes import RECIPES
 from monai_convformer.data.task import read_choices, read_task
-from monai_convformer.errors import UserError
-from monai_convformer.storage import write_json
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.storage import write_json
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 

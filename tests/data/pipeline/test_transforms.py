@@ -15,7 +15,7 @@ from monai_convformer.data.files import mask_suffix, read_scan, write_mask
 from monai_convformer.data.grid import Grid, resize
 from monai_convformer.data.task import read_choices
 from monai_convformer.data.transforms import NormalizeByRuled, stored_values
-from monai_convformer.errors import UserError, user_error
+from monai_convformer.utils.errors import UserError, user_error
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 BALL = np.array([9.0, -12.0, 15.0])  # towards the right, the back and the head, in millimetres

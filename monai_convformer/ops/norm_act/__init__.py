@@ -1,0 +1,1 @@
+"""Batch norm, activation and residual in one."""

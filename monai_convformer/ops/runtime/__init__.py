@@ -1,0 +1,1 @@
+"""What the ops share: the choice of a backend, and launching kernels."""

@@ -1,0 +1,1 @@
+"""Transposed convolution as one matrix product."""

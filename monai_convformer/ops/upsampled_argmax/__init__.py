@@ -1,0 +1,1 @@
+"""The best class of interpolated scores."""

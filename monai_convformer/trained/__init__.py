@@ -1,0 +1,1 @@
+"""A model's folder on disk. Nothing here knows of a running config."""

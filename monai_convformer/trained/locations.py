@@ -1,0 +1,33 @@
+"""Where things lie in a bundle, and where this package's own bundle is."""
+
+from pathlib import Path
+from typing import Any
+
+from monai_convformer.utils.storage import read_json
+
+TASK = Path("configs/task.json")
+RECORD = Path("configs/run.json")
+METADATA = Path("configs/metadata.json")
+WEIGHTS = Path("models/model.pt")
+CARD = Path("docs/README.md")
+SCORES = Path("models/metrics.json")  # of an evaluation of those weights
+DATA_TERMS = Path("docs/data_license.txt")
+CHECKPOINT = Path("checkpoint/state.pt")  # outside models/, where MONAI Label would offer it as a model
+LOCK = Path("checkpoint/lock")
+LOGS = Path("logs")
+
+PACKAGE = Path(__file__).parents[1]
+OWN_BUNDLE = PACKAGE / "bundle" if (PACKAGE / "bundle").is_dir() else PACKAGE.parent  # installed, or a checkout
+
+
+def stock_preprocessing() -> dict[str, Any]:
+    """What predictions apply unless a model brings its own. Not train.json's, which a user may have edited."""
+    return read_json(OWN_BUNDLE / "configs/inference.json")["preprocessing"]
+
+
+def shipped_models() -> dict[str, Path]:
+    return {path.parents[1].name: path.parents[1] for path in sorted(OWN_BUNDLE.glob(f"models/*/{WEIGHTS}"))}
+
+
+def shipped_tasks() -> dict[str, Path]:
+    return {path.stem.removeprefix("task_"): path for path in sorted((OWN_BUNDLE / "configs").glob("task_*.json"))}

@@ -1,0 +1,126 @@
+"""A trained model: a run's folder or a shipped one."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from pydoc import locate
+from typing import Any
+
+import torch
+from monai.bundle import ConfigComponent
+from monai.utils import ensure_tuple
+from torch import nn
+
+from monai_convformer.data.task import Task, read_task
+from monai_convformer.trained.locations import TASK, WEIGHTS, shipped_models, stock_preprocessing
+from monai_convformer.trained.record import read_record
+from monai_convformer.trained.weights import load_state, load_weights
+from monai_convformer.utils.errors import UserError, did_you_mean
+from monai_convformer.utils.storage import digest, files_digest
+from monai_convformer.workflows.config import running_config, running_workflow
+
+logger = logging.getLogger(__name__)
+
+# The task's keys that decide what the network is shown and what its outputs stand for.
+MEANING = ("image_dims", "channels", "channel_names", "intensity", "window", "slice_axis", "spacing", "size", "labels")
+
+
+def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
+    """The untrained network that a run recorded."""
+    is_dotted = "." in str(definition.get("_target_"))  # and so needs no search through MONAI's modules
+    component = ConfigComponent(definition | overrides, excludes="monai" if is_dotted else None)
+    target = locate(str(component.resolve_module_name()))
+    if not (isinstance(target, type) and issubclass(target, nn.Module)):
+        raise UserError(f"The model's network, {definition.get('_target_')}, is not an installed torch module.")
+    return component.instantiate()  # type: ignore[return-value]
+
+
+def adopt_preprocessing(model: Path | Sequence[Path] | None) -> None:
+    """Give the running config the preprocessing that `model` was trained with, unless the config has its own."""
+    workflow = running_workflow()
+    own = TrainedModel(ensure_tuple(model)[0]).record.preprocessing if model else None
+    if own and workflow and workflow.parser["preprocessing"] == stock_preprocessing():
+        workflow.parser["preprocessing"] = own
+        workflow.parser.parse(reset=True)
+
+
+class TrainedModel:
+    """`model` is a folder or a shipped model's name; without it, the bundle at `bundle_root`."""
+
+    def __init__(self, model: str | Path | None, bundle_root: str | Path = ".") -> None:
+        self.folder = _find(Path(model or bundle_root))
+        self.task = read_task(self.folder / TASK)
+        self.record = read_record(self.folder)
+        self.record.refuse_edited(self.task, self.folder, MEANING)
+        self.weights = self.folder / WEIGHTS
+        self.others: list[TrainedModel] = []  # of an ensemble that this one leads
+
+    @property
+    def members(self) -> list["TrainedModel"]:
+        return [self, *self.others]
+
+    @property
+    def learned(self) -> set[str]:
+        """Digests of the images that any member was trained on."""
+        return {image for member in self.members for image in member.record.learned}
+
+    @property
+    def choosers(self) -> set[str]:
+        """Digests of the validation images that chose any member's weights."""
+        chosen = [member for member in self.members if member.task.keep == "best"]
+        return {image for member in chosen for image in member.record.split["val"].values()}
+
+    @property
+    def largest_component(self) -> list[int]:
+        """The classes for which every member's validation chose to keep only the largest component."""
+        return sorted(set.intersection(*({*member.record.progress.largest_component} for member in self.members)))
+
+    @property
+    def mirror_axes(self) -> list[int]:
+        """As trained, whatever task.json says now."""
+        return self.record.task["mirror_axes"]
+
+    @property
+    def digest(self) -> str:
+        """Of all in the members' folders that decides a mask."""
+        tasks = (member.task.model_dump_json() for member in self.members)
+        return digest(files_digest(member.weights for member in self.members), *tasks, str(self.largest_component))
+
+    def load(self, network: nn.Module, device: torch.device | str) -> nn.Module:
+        """`network` with the weights, ready to predict."""
+        own = self.record.preprocessing
+        if own and running_config().get("preprocessing", own) != own:
+            raise UserError(f"{self.folder} was trained with its own preprocessing: use the configs in that folder.")
+        load_weights(network, self.weights)
+        return network.to(device).eval()
+
+    def transfer(self, network: nn.Module, task: Task) -> None:
+        """Start `network` from these weights, except for layers that depend on classes or channels that differ."""
+        fresh = network.state_dict()
+        new: tuple[str, ...] = ()
+        if task.class_names != self.task.class_names:
+            new += ("decoder.deconv_stem.", "decoder.coarse_heads.")
+        if task.channels != self.task.channels:
+            new += ("conv_stem.",)
+        kept = {name: tensor for name, tensor in load_state(self.weights).items() if not name.startswith(new)}
+        shapes = {name: tensor.shape for name, tensor in fresh.items() if not name.startswith(new)}
+        if shapes != {name: getattr(tensor, "shape", None) for name, tensor in kept.items()}:
+            raise UserError(
+                f"--finetune: {self.folder} is another network ({self.task.preset}, {self.task.variant}). "
+                "Leave the preset, the variant and the network's shape to it."
+            )
+        network.load_state_dict(fresh | kept)
+        anew = f"; {', '.join(part.rstrip('.') for part in new)} start anew" if new else ""
+        logger.info(f"Loaded {len(kept)} of {len(fresh)} tensors from {self.folder}{anew}.")
+
+
+def _find(model: Path) -> Path:
+    shipped = shipped_models()
+    if (model / TASK).is_file():
+        return model
+    if str(model) in shipped:
+        return shipped[str(model)]
+    raise UserError(
+        f"The model {model} is neither a run's folder, which holds {TASK}, nor a shipped model "
+        f"({', '.join(shipped) or 'none is installed'}).{did_you_mean(str(model), shipped)}"
+    )

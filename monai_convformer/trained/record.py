@@ -1,0 +1,67 @@
+"""What a run notes about itself, in `configs/run.json`. It holds no path."""
+
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Literal
+
+from monai_convformer.data.task import Task
+from monai_convformer.trained.locations import RECORD, TASK
+from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.storage import check_format, read_json, write_json
+from monai_convformer.utils.validation import Checked, checked
+
+FORMAT_VERSION = 1
+
+
+class Progress(Checked):
+    finished: bool = False
+    iterations: int = 0
+    minutes: float = 0
+    saved_iteration: int | None = None  # whose weights are in models/model.pt
+    validation_dice: float | None = None  # of those weights, on the working grid
+    largest_component: tuple[int, ...] = ()  # the classes of which, by that validation, predictions keep one component
+
+
+class Record(Checked):
+    format_version: Literal[1] = 1
+    versions: dict[str, str]
+    seed: int
+    fold: int | None
+    iterations: int | None
+    minutes: float | None
+    ranks: int
+    device: str
+    phantom: bool
+    task: dict[str, Any]  # as trained: users edit task.json to pass it back
+    network_def: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    preprocessing: Any = None  # only where it was overridden
+    progress: Progress = Progress()
+    config: dict[str, Any]
+    data: str  # a digest of all images and labels
+    split: dict[str, dict[str, str]]  # side, then case name, then a digest of the image's pixels
+    learned_before: list[str]  # the same digests, of what a fine-tuned model's ancestors were trained on
+
+    @property
+    def learned(self) -> set[str]:
+        return {*self.split["train"].values(), *self.learned_before}
+
+    def refuse_edited(self, task: Task, bundle: Path, keys: Iterable[str]) -> None:
+        """Weights fit the task that they were trained with. Classes may be renamed."""
+        now, then = (
+            keyed | {"labels": [*keyed["labels"].values()]} for keyed in (task.model_dump(mode="json"), self.task)
+        )
+        if edited := [f"{key} was {json.dumps(self.task[key])}" for key in keys if now[key] != then[key]]:
+            raise UserError(
+                f"{bundle / TASK}: was edited after training: {'; '.join(edited)}. Restore it and edit a copy."
+            )
+
+    def save(self, bundle: Path) -> None:
+        write_json(bundle / RECORD, self.model_dump(mode="json"))
+
+
+def read_record(bundle: Path) -> Record:
+    content = read_json(bundle / RECORD)
+    if isinstance(content, dict):
+        check_format(content.get("format_version"), FORMAT_VERSION, bundle / RECORD)
+    return checked(Record, content, f"{bundle / RECORD}: ")

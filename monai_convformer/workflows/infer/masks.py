@@ -1,0 +1,156 @@
+"""Batch inference: which inputs are still to do, their masks and extras, `results.json` and `volumes.csv`."""
+
+import json
+import logging
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ignite.engine import Engine, Events
+
+from monai_convformer import __version__
+from monai_convformer.data.files import content_digest, mask_suffix
+from monai_convformer.data.files.write import save_mask
+from monai_convformer.data.inputs import Input, find_inputs
+from monai_convformer.data.outputs import OutputFolder, written_by_us
+from monai_convformer.data.transforms import stored_values
+from monai_convformer.reports.tables import write_csv
+from monai_convformer.trained.model import TrainedModel
+from monai_convformer.utils.distributed import from_all_ranks, from_first_rank
+from monai_convformer.utils.errors import MOST_SHOWN, UserError
+from monai_convformer.utils.storage import digest, to_json
+from monai_convformer.workflows.config import running_config
+from monai_convformer.workflows.infer.evaluator import noting_error
+from monai_convformer.workflows.infer.extras import EXTRAS, SIZE_COLUMNS, sizes
+from monai_convformer.workflows.options import PredictOptions
+
+logger = logging.getLogger(__name__)
+
+RESULTS, VOLUMES = "results.json", "volumes.csv"
+WRITERS = 4  # a small file takes longer to reach the disk than to make
+MOST_WAITING, MOST_WAITING_BYTES = 32, 2**26  # cases not yet written: small ones come a batch at a time
+
+
+class MaskWriter:
+    """Lists the inputs that need a mask as `data` and, attached to the evaluator, writes their files.
+
+    Threads write them while the next cases are computed.
+    """
+
+    def __init__(self, options: PredictOptions, model: TrainedModel) -> None:
+        self.given = options.input or ((options.dataset_dir,) if options.dataset_dir else ())
+        self.task, self.folder = model.task, OutputFolder(options.output_dir or Path("predictions"))
+        self.wanted = [kind for kind in EXTRAS if getattr(options, kind)]
+        if options.dicom_seg and not find_spec("highdicom"):
+            raise UserError("--dicom_seg needs the highdicom package: pip install highdicom")
+        for name in (RESULTS, VOLUMES):
+            self.folder.refuse_foreign(name)
+        self.inputs = self._inputs() if self.given else []  # MONAI's check of a bundle builds this without an input
+        self.protected = {path.resolve() for item in self.inputs for path in item.images}
+        config = {key: value for key, value in running_config().items() if key not in EXTRAS}  # they change no mask
+        method = digest(__version__, model.digest, to_json(config))
+        self.outcomes, self.data = from_first_rank(lambda: self._pending(method))
+        self.done: list[tuple[int, dict[str, Any]]] = []
+        self.writer = ThreadPoolExecutor(WRITERS)
+        self.waiting: deque[tuple[Future, int]] = deque()
+
+    def _inputs(self) -> list[Input]:
+        """What this or an earlier command wrote among the inputs does not become one, unless it is named."""
+        found = find_inputs(self.given, channels=self.task.channels, exclude=self.folder.path)
+        named = {path.resolve() for path in self.given}
+        outputs = {path for path in written_by_us(item.images[0] for item in found) if path.resolve() not in named}
+        if len(outputs) == len(found):
+            raise UserError(f"--input: {self.given[0]} holds only this program's own outputs. Give the images.")
+        return [item for item in found if item.images[0] not in outputs]
+
+    def _pending(self, method: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
+        outcomes, data = [], []
+        for index, item in enumerate(self.inputs):
+            outcomes.append(outcome := {"input": str(item.images[0])})
+            with noting_error(outcome, item.images[0]):
+                source = digest(str(item.images[0].resolve())), content_digest(item.images)
+                job = digest(method, item.name, source[1])
+                if finished := self._finished(job):
+                    outcome |= finished
+                else:
+                    data.append({"image": item.images, "name": item.name, "index": index, "job": job, "source": source})
+        if skipped := sum("output" in outcome for outcome in outcomes):
+            logger.info(f"Skipping {skipped} inputs whose masks this model has already written.")
+        return outcomes, data
+
+    def _finished(self, job: str) -> dict[str, Any] | None:
+        mask, note = self.folder.finished(job), self.folder.notes.get(job)
+        if mask and note and all(self.folder.finished(job + kind) for kind in self.wanted if kind in note["suits"]):
+            return {"output": str(mask.absolute()), **note}
+        return None
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, self._refuse_no_input)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._hand_over(engine.state.output))
+        engine.add_event_handler(Events.COMPLETED, self._report)
+
+    def _refuse_no_input(self) -> None:
+        if not self.given:
+            raise UserError("Give --input: an image, a DICOM series' folder, a folder of either, or a list of them.")
+
+    def _hand_over(self, case: dict[str, Any]) -> None:
+        self._wait(MOST_WAITING)
+        size = 0 if "error" in case else case["scan"].array.nbytes + case["logits"].nbytes
+        self.waiting.append((self.writer.submit(self._write, dict(case)), size))
+
+    def _wait(self, most: int) -> None:
+        while len(self.waiting) > most or sum(size for _, size in self.waiting) > MOST_WAITING_BYTES:
+            self.waiting.popleft()[0].result()
+
+    def _write(self, case: dict[str, Any]) -> None:
+        outcome: dict[str, Any] = {key: case[key] for key in case.keys() & {"error"}}
+        if not outcome:
+            with noting_error(outcome, case["scan"].source):
+                outcome |= self._write_files(case)
+        self.done.append((case["index"], outcome))
+
+    def _write_files(self, case: dict[str, Any]) -> dict[str, Any]:
+        scan, job, classes = case["scan"], case["job"], case["pred"][0]
+        mask = f"{case['name']}_seg{mask_suffix(scan)}"
+        extras = {kind: name for kind, extra in EXTRAS.items() if (name := extra.name(case["name"], scan))}
+        note = {"sizes": sizes(classes, scan, self.task), "suits": list(extras)}
+        with self.folder.writing(self._no_input(mask), job, case["source"], note) as partial:
+            save_mask(partial, stored_values(classes, self.task), scan)
+        due = {kind: name for kind, name in extras.items() if not self.folder.finished(job + kind)}
+        for name in due.values():  # they show an earlier mask
+            self.folder.discard(self._no_input(name))
+        for kind in filter(due.__contains__, self.wanted):
+            with self.folder.writing(due[kind], job + kind, case["source"]) as partial:
+                EXTRAS[kind].save(partial, case, self.task)
+        return {"output": str((self.folder.path / mask).absolute()), **note}
+
+    def _no_input(self, name: str) -> str:
+        path = self.folder.path / name
+        if path.exists() and path.resolve() in self.protected:
+            raise UserError(f"{path}: is an input, so no output may replace it. Use another --output_dir.")
+        return name
+
+    def _report(self) -> None:
+        self._wait(0)
+        self.writer.shutdown()
+        for index, outcome in from_all_ranks(self.done):
+            self.outcomes[index] |= outcome
+        from_first_rank(self._write_results)
+
+    def _write_results(self) -> None:
+        results = [{key: one[key] for key in ("input", "output", "error") if key in one} for one in self.outcomes]
+        with self.folder.writing(RESULTS) as partial:
+            partial.write_text(json.dumps(results, indent=2) + "\n", encoding="ascii")
+        done = {item.name: one for item, one in zip(self.inputs, self.outcomes, strict=True) if "output" in one}
+        with self.folder.writing(VOLUMES) as partial:
+            write_csv(partial, SIZE_COLUMNS, ({"case": name, **row} for name in done for row in done[name]["sizes"]))
+        for kind in self.wanted:
+            if unsuited := sum(kind not in one["suits"] for one in done.values()):
+                logger.warning(f"--{kind} is for {EXTRAS[kind].only_for}, so {unsuited} inputs got no such file.")
+        errors = [result["error"] for result in results if "error" in result]
+        summary = f"{len(done)} of {len(results)} masks are in {self.folder.path}"
+        if errors:
+            raise UserError("\n".join([*errors[:MOST_SHOWN], f"{summary}; {RESULTS} there lists every input."]))
+        logger.info(f"{summary}, and their sizes in {VOLUMES}.")
