@@ -1,7 +1,5 @@
 """DICOM files and series. Geometry comes from each slice's own position, never from names or instance numbers."""
 
-import logging
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -16,10 +14,6 @@ from monai_convformer.data.files.nifti import geometry_header
 from monai_convformer.data.files.scan import Scan, check_affine, picture_scan, rescaled, volume_scan
 from monai_convformer.data.files.slices import Slice, stack_slices
 from monai_convformer.utils.errors import UserError
-
-# pydicom's warnings and log lines quote header values, which may identify the patient.
-warnings.filterwarnings("ignore", module="pydicom")
-logging.getLogger("pydicom").propagate = False
 
 _CENTIMETRES = 3  # the unit code of an ultrasound region
 

@@ -2,7 +2,6 @@
 
 import logging
 import re
-import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,11 +12,11 @@ from pydicom.sr.coding import Code
 
 from monai_convformer import __version__
 from monai_convformer.data.files.dicom import source_images
+from monai_convformer.data.files.quiet import quiet
 from monai_convformer.data.files.scan import Scan
 from monai_convformer.utils.errors import UserError
 
 logger = logging.getLogger(__name__)
-warnings.filterwarnings("ignore", module="highdicom")  # they quote the patient's name
 
 _TISSUE = Code("85756007", "SCT", "Tissue")  # what 3D Slicer gives a segment of which only the name is known
 _AI = Code("123110", "DCM", "Artificial Intelligence")
@@ -28,6 +27,7 @@ _MAY_BE_EMPTY = (
 )
 
 
+@quiet()
 def save_dicom_seg(
     path: Path, classes: np.ndarray, image: Scan, names: Sequence[str], colours: Sequence[Sequence[int]]
 ) -> None:

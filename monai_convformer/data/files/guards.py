@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from monai_convformer.data.files.quiet import quiet
 from monai_convformer.data.files.scan import dimensions
 from monai_convformer.utils.errors import UserError
 
@@ -26,7 +27,8 @@ def check_size(shape: tuple[int, ...], limit: int, source: Path) -> None:
 def reading(path: Path) -> Iterator[None]:
     """Turn a library's failure into a `UserError`. Its own words are dropped, since they may quote the header."""
     try:
-        yield
+        with quiet():
+            yield
     except UserError:
         raise
     except (FileNotFoundError, NotADirectoryError):

@@ -17,7 +17,6 @@ def read_with_itk(path: Path, io_name: str) -> tuple[np.ndarray, np.ndarray]:
     """The file's (channels, i, j, k) array and its voxel-to-RAS affine, read by the named `ImageIO`."""
     with _LOADING:
         io, readers, images, buffers = getattr(itk, io_name).New(), itk.ImageFileReader, itk.VectorImage, itk.PyBuffer
-        itk.Object.GlobalWarningDisplayOff()
     io.SetFileName(str(path))
     io.ReadImageInformation()
     shape = tuple(io.GetDimensions(axis) for axis in range(io.GetNumberOfDimensions()))

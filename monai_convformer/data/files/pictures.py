@@ -1,6 +1,5 @@
 """PNG, JPEG, TIFF and BMP, as a viewer displays them."""
 
-import warnings
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,10 +9,6 @@ from PIL import ExifTags, Image, ImageOps
 from monai_convformer.data.files.guards import MAX_PIXELS, check_size
 from monai_convformer.data.files.scan import Scan, picture_scan
 from monai_convformer.utils.errors import UserError
-
-# Pillow warns of sizes below our own limit and of damaged metadata that we never read.
-# `catch_warnings` cannot confine this to the reader, as it is not safe in threads.
-warnings.filterwarnings("ignore", module=r"PIL\.(Image|TiffImagePlugin|JpegImagePlugin)")
 
 
 def read_picture(path: Path, *, as_mask: bool = False) -> Scan:
