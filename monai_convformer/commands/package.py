@@ -43,8 +43,8 @@ logger = logging.getLogger(__name__)
 
 LARGE_BYTES = 25_000_000  # the zoo's repository takes no larger file
 DEPENDENCIES = (  # pyproject.toml's, less the three that the metadata has keys for
-    *("filelock", "fire", "itk", "jinja2", "nibabel", "numba", "pillow", "psutil", "pydantic", "pydicom"),
-    *("pytorch-ignite", "scipy", "tensorboard", "tqdm"),
+    *("filelock", "fire", "imagecodecs", "itk", "jinja2", "nibabel", "numba", "pillow", "psutil", "pydantic"),
+    *("pydicom", "pytorch-ignite", "scipy", "tensorboard", "tifffile", "tqdm"),
 )
 
 

@@ -2,6 +2,7 @@
 
 from monai_convformer.data.files.conform import conform, is_hounsfield
 from monai_convformer.data.files.content import content_digest
+from monai_convformer.data.files.frames import split_frames
 from monai_convformer.data.files.labels import Labels, read_labels, to_classes
 from monai_convformer.data.files.names import is_dicom_file, is_image_file, split_suffix
 from monai_convformer.data.files.read import is_dicom_series, read_scan
@@ -20,6 +21,7 @@ __all__ = [
     "mask_suffix",
     "read_labels",
     "read_scan",
+    "split_frames",
     "split_suffix",
     "to_classes",
     "write_mask",

@@ -1,21 +1,25 @@
 """An image that is already in memory, as the scan that its file would give."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from monai.data import MetaTensor
 from nibabel.orientations import axcodes2ornt
+from nibabel.spatialimages import SpatialImage
 from numpy.typing import ArrayLike
 
-from monai_convformer.data.files.guards import MAX_VOXELS, check_size
 from monai_convformer.data.files.nifti import geometry_header
-from monai_convformer.data.files.scan import LPS_TO_RAS, Scan, check_affine, dimensions, picture_scan, volume_scan
+from monai_convformer.data.files.objects import SOURCE, own_affine, own_scan, real_values
+from monai_convformer.data.files.scan import (
+    Scan,
+    check_affine,
+    dimensions,
+    picture_scan,
+    turned,
+    volume_scan,
+)
 from monai_convformer.utils.errors import UserError
-
-SOURCE = Path("The array")  # as messages name it
 
 
 def array_scan(
@@ -31,9 +35,14 @@ def array_scan(
     """`image` for a model of `dims` axes and `channels`. docs/prediction.md describes the other arguments."""
     if affine is not None and (spacing is not None or axes is not None):
         raise UserError("Give an affine, or else spacing and axes, not both.")
-    if isinstance(image, MetaTensor) and dims == 3 and all(given is None for given in (affine, spacing, axes)):
-        affine = _own_affine(image)
-    values = _values(image)
+    if all(given is None for given in (affine, spacing, axes)):
+        if (scan := own_scan(image, channel_axis)) is not None:
+            return scan
+        if isinstance(image, MetaTensor) and dims == 3:
+            affine = own_affine(image)
+    elif isinstance(image, SpatialImage) or hasattr(image, "GetDirection"):
+        raise UserError(f"This {type(image).__name__} has its own geometry. Give no affine, spacing or axes with it.")
+    values = real_values(image)
     if dims == 2 and affine is None and axes is None:
         pixels = np.moveaxis(_channels_first(values, dims, {channels, 1, 3}, channel_axis), 0, -1)
         scan = picture_scan(pixels, SOURCE)
@@ -46,16 +55,9 @@ def array_scan(
     return volume_scan(values, matrix, SOURCE, geometry_header(matrix, values.shape[1:]), oriented=oriented)
 
 
-def _values(image: Any) -> np.ndarray:
-    if isinstance(image, torch.Tensor):
-        image = image.as_subclass(torch.Tensor).detach().cpu()
-        image = image.float() if image.is_floating_point() else image
-    values = np.asarray(image)
-    if values.dtype.kind not in "biuf" or not values.size:
-        raise UserError(f"The image must be a path or an array of real numbers, not this {type(image).__name__}.")
-    check_size(values.shape or (1,), MAX_VOXELS, SOURCE)
-    # Floats are copied, since NaN is replaced in place.
-    return values if values.dtype.kind in "iu" and values.itemsize <= 4 else values.astype(np.float32)
+def as_given(values: np.ndarray, scan: Scan) -> np.ndarray:
+    """A mask or probabilities, (..., *spatial), with the axes of the array that `scan` was made from."""
+    return values if scan.given_turned == 1 else np.ascontiguousarray(turned(values, scan.given_turned, back=True))
 
 
 def _channels_first(values: np.ndarray, dims: int, counts: set[int], channel_axis: int | None) -> np.ndarray:
@@ -75,14 +77,6 @@ def _channels_first(values: np.ndarray, dims: int, counts: set[int], channel_axi
             raise UserError(f"{SOURCE}: is {shape}, so its channels may be first or last. Give channel_axis=0 or -1.")
         channel_axis = ends[0]
     return np.moveaxis(values, channel_axis, 0)
-
-
-def _own_affine(image: MetaTensor) -> np.ndarray | None:
-    """A MetaTensor that was given no affine has the identity."""
-    affine = image.affine.cpu().numpy()
-    if affine.shape != (4, 4) or ("original_affine" not in image.meta and np.array_equal(affine, np.eye(4))):
-        return None
-    return LPS_TO_RAS @ affine if image.meta.get("space") == "LPS" else affine
 
 
 def _from_spacing(spacing: ArrayLike | None, axes: str | None, needs_orientation: bool) -> np.ndarray:

@@ -4,15 +4,25 @@ from dataclasses import replace
 
 import numpy as np
 
-from monai_convformer.data.files.scan import Scan, dimensions
+from monai_convformer.data.files.nifti import geometry_header
+from monai_convformer.data.files.scan import Scan, check_affine, dimensions
 from monai_convformer.utils.errors import UserError
 
 _LUMA = np.array([0.299, 0.587, 0.114], np.float32)  # ITU-R 601, as Pillow converts
 _SAMPLES = 100_000
 
 
-def conform(scan: Scan, *, spatial_dims: int, channels: int, hounsfield: bool, oriented: bool) -> Scan:
-    """Convert a picture between grey and RGB as the model needs, and refuse what it cannot serve."""
+def conform(
+    scan: Scan, *, spatial_dims: int, channels: int, hounsfield: bool, oriented: bool, by_slices: bool = False
+) -> Scan:
+    """Convert a picture between grey and RGB as the model needs, and refuse what it cannot serve.
+
+    For a model of volumes that works `by_slices`, a single slice becomes a volume that is one voxel thick.
+    """
+    if scan.is_picture and scan.frames > 1:
+        raise UserError(f"{scan.source}: is a loop of {scan.frames} frames. Give one frame at a time.")
+    if by_slices and spatial_dims == 3 and len(scan.shape) == 2:
+        scan = _thin_volume(scan)
     if len(scan.shape) != spatial_dims:
         found, needed = ("a 2D image", "a 3D volume") if spatial_dims == 3 else ("a 3D volume", "a 2D image")
         raise UserError(f"{scan.source}: is {found} ({dimensions(scan.shape)}), but the model needs {needed}.")
@@ -38,6 +48,16 @@ def conform(scan: Scan, *, spatial_dims: int, channels: int, hounsfield: bool, o
 def is_hounsfield(scan: Scan) -> bool:
     """Whether every channel has the values of a CT, which may be cropped to soft tissue or clipped to a window."""
     return all(_could_be_ct(channel, low_percentile=0.2) for channel in scan.array)
+
+
+def _thin_volume(scan: Scan) -> Scan:
+    if not scan.is_picture:
+        return replace(scan, array=scan.array[..., None])
+    if scan.slice_affine is None:
+        return scan
+    array, affine = scan.array.swapaxes(1, 2)[..., None], scan.slice_affine
+    check_affine(affine, scan.source)
+    return Scan(array, affine, True, "mm", scan.source, geometry_header(affine, array.shape[1:]))
 
 
 def _could_be_ct(channel: np.ndarray, low_percentile: float) -> bool:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from monai_convformer.data.files.guards import reading
-from monai_convformer.data.files.names import META, NRRD, suffix_of
+from monai_convformer.data.files.names import META, NRRD, PAIR_DATA, PAIR_HEADER, TIFF, pair_of, spacing_file, suffix_of
 from monai_convformer.data.files.read import Paths, as_paths
 from monai_convformer.data.files.text_headers import text_header
 from monai_convformer.utils.storage import files_digest
@@ -11,7 +11,20 @@ from monai_convformer.utils.storage import files_digest
 
 def content_digest(paths: Paths) -> str:
     """A digest of the files and of the data that they point to: two scans' .mhd or .nhdr headers can be identical."""
-    return files_digest(file for path in as_paths(paths) for file in (path, *_detached_data(path)))
+    return files_digest(file for path in as_paths(paths) for file in _files_of(path))
+
+
+def _files_of(path: Path) -> list[Path]:
+    if suffix_of(path) in PAIR_HEADER + PAIR_DATA and all(pair := pair_of(path)):
+        return [*filter(None, pair)]
+    if suffix_of(path) in TIFF and (sidecar := spacing_file(path)) and b'"spacing"' in _bytes_of(sidecar):
+        return [path, sidecar]  # other JSON files, such as LabelMe's, are not part of the image
+    return [path, *_detached_data(path)]
+
+
+def _bytes_of(file: Path) -> bytes:
+    with reading(file):
+        return file.read_bytes()
 
 
 def _detached_data(path: Path) -> list[Path]:

@@ -12,6 +12,7 @@ from pydicom.sr.coding import Code
 
 from monai_convformer import __version__
 from monai_convformer.data.files.dicom import source_images
+from monai_convformer.data.files.dicom_frames import frame_count, placed_frame
 from monai_convformer.data.files.quiet import quiet
 from monai_convformer.data.files.scan import Scan
 from monai_convformer.utils.errors import UserError
@@ -33,8 +34,12 @@ def save_dicom_seg(
 ) -> None:
     """A binary SEG of a class map on a DICOM image, with a segment for each of `names`: those of classes 1 to N."""
     sources, order = source_images(image.source)
+    if image.frames > 1 or len(order) != sum(map(frame_count, sources)):
+        raise UserError(f"{image.source}: has several frames in time, which get no DICOM SEG. Leave out --dicom_seg.")
+    planes = np.rint(image.slice_positions or range(len(order))).astype(int)
+    frames = classes[None] if image.is_picture else classes.T[planes[np.argsort(order)]]
+    _place_spect(sources[0])
     _complete(sources, image)
-    frames = classes[None] if image.is_picture else classes.T[np.argsort(order)]
     try:
         segmentation = hd.seg.Segmentation(
             sources,
@@ -59,6 +64,21 @@ def save_dicom_seg(
     segmentation.save_as(path)
 
 
+def _place_spect(header: Dataset) -> None:
+    """highdicom looks for the frames' places where enhanced DICOM has them."""
+    places = [placed_frame(header, index) for index in range(frame_count(header))] if "SliceVector" in header else []
+    if not places or places[0] is None or "PerFrameFunctionalGroupsSequence" in header:
+        return
+    shared, header.PerFrameFunctionalGroupsSequence = Dataset(), []
+    for place in filter(None, places):
+        header.PerFrameFunctionalGroupsSequence.append(groups := Dataset())
+        groups.PlanePositionSequence = hd.PlanePositionSequence("PATIENT", place.position.tolist())
+    step = abs(header.get("SpacingBetweenSlices") or header.SliceThickness)
+    shared.PlaneOrientationSequence = hd.PlaneOrientationSequence("PATIENT", places[0].cosines.tolist())
+    shared.PixelMeasuresSequence = hd.PixelMeasuresSequence(header.PixelSpacing, step, step)
+    header.SharedFunctionalGroupsSequence = [shared]
+
+
 def _complete(sources: Sequence[Dataset], image: Scan) -> None:
     """Give the headers, in memory, what a segmentation takes from them and they lack."""
     first = sources[0]
@@ -74,6 +94,8 @@ def _complete(sources: Sequence[Dataset], image: Scan) -> None:
         if len(image.shape) == 3:  # viewers rebuild the volume from this, which scanners often state wrongly
             header.SpacingBetweenSlices = round(image.voxel_size / (image.spacing[0] * image.spacing[1]), 6)
             header.SliceThickness = header.get("SliceThickness") or header.SpacingBetweenSlices
+        elif header.get("PixelSpacing"):  # a projection has no thickness, but a SEG's pixel measures must state one
+            header.SliceThickness = header.get("SliceThickness") or 1
 
 
 def _segment(number: int, name: str, colour: Sequence[int]) -> hd.seg.SegmentDescription:

@@ -1,14 +1,19 @@
 """Telling kinds of file apart."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 NIFTI = (".nii.gz", ".nii")
 NRRD = (".seg.nrrd", ".nrrd", ".nhdr")
 META = (".mha", ".mhd")
-PICTURE = (".png", ".jpg", ".jpeg", ".tif", ".tiff", ".bmp")
+PAIR_HEADER = (".hdr", ".hdr.gz")
+PAIR_DATA = (".img", ".img.gz")
+MGH = (".mgz", ".mgh")
+TIFF = (".tif", ".tiff")
+PICTURE = (".png", ".jpg", ".jpeg", *TIFF, ".bmp", ".gif", ".webp", ".ppm", ".pgm", ".pbm", ".pnm")
 DICOM = (".dcm", ".dicom", ".ima")
-SUFFIXES = NIFTI + NRRD + META + PICTURE + DICOM
+SUFFIXES = NIFTI + NRRD + META + PAIR_HEADER + PAIR_DATA + MGH + PICTURE + DICOM
 
 
 def split_suffix(name: str) -> tuple[str, str]:
@@ -24,15 +29,33 @@ def suffix_of(path: str | Path) -> str:
 
 
 def is_image_file(path: str | Path) -> bool:
-    """Whether the name has a supported suffix. The file is not opened."""
-    return bool(suffix_of(path))
+    """Whether the name has a supported suffix. The file is not opened. Of a pair, only the .hdr counts."""
+    return suffix_of(path) not in ("", *PAIR_DATA)
+
+
+def pair_of(path: Path) -> tuple[Path | None, Path | None]:
+    """The .hdr and the .img file of either's name."""
+    stem, own = split_suffix(path.name)
+
+    def find(suffixes: tuple[str, ...]) -> Path | None:
+        spellings = [own] if own.lower() in suffixes else [*suffixes, *map(str.upper, suffixes)]
+        return next(filter(Path.is_file, (path.with_name(stem + suffix) for suffix in spellings)), None)
+
+    return find(PAIR_HEADER), find(PAIR_DATA)
+
+
+def spacing_file(tiff: Path) -> Path | None:
+    """The JSON file beside a TIFF stack. nnU-Net's has the case's name, without the channel's number."""
+    stem = split_suffix(tiff.name)[0]
+    names = (f"{stem}.json", re.sub(r"_\d{4}$", "", stem) + ".json")
+    return next(filter(Path.is_file, map(tiff.with_name, names)), None)
 
 
 def is_dicom_file(path: str | Path) -> bool:
     """Whether this is a DICOM file: by its suffix or, as scanners often give it none, by its signature."""
     path = Path(path)
-    if suffix := suffix_of(path):
-        return suffix in DICOM
+    if is_image_file(path):
+        return suffix_of(path) in DICOM
     if path.name.upper() == "DICOMDIR" or not path.is_file():
         return False
     try:

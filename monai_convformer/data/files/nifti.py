@@ -1,15 +1,20 @@
 """NIfTI-1 and NIfTI-2, and the rules for a header that disagrees with itself."""
 
 import gzip
-import logging
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from io import BufferedIOBase
 from math import prod
 from pathlib import Path
 
 import numpy as np
 from nibabel.affines import voxel_sizes
+from nibabel.analyze import AnalyzeHeader
 from nibabel.nifti1 import Nifti1Header
 from nibabel.nifti2 import Nifti2Header
+from nibabel.spatialimages import SpatialHeader
+from nibabel.spm2analyze import Spm2AnalyzeHeader
 from numpy.lib.recfunctions import structured_to_unstructured
 
 from monai_convformer.data.files.guards import MAX_VOXELS, check_size
@@ -22,47 +27,87 @@ _GEOMETRY_FIELDS = (
 )
 _MILLIMETRES = {1: 1000.0, 3: 0.001}  # by unit code: metres and microns
 _PIECE = 2**18
-_SILENT = logging.Logger(__name__, logging.CRITICAL + 1)  # nibabel prints each field that it repairs
 
 
 def read_nifti(path: Path) -> Scan:
-    with path.open("rb") as raw:
-        file = gzip.GzipFile(fileobj=raw) if raw.peek(2).startswith(b"\x1f\x8b") else raw
-        block = file.read(Nifti2Header.sizeof_hdr)
-        kind = Nifti2Header if Nifti2Header.may_contain_header(block) else Nifti1Header
-        header = kind(block[: kind.sizeof_hdr], check=False)
-        header.check_fix(logger=_SILENT)
-        shape = header.get_data_shape()
-        check_size(shape, MAX_VOXELS, path)
-        grid = (*shape, 1, 1)[:3]
-        affine = _true_affine(header, grid, path)
-        offset = header.get_data_offset() or kind.single_vox_offset
-        file.seek(offset)
-        stored = _voxels(file, shape, header.get_data_dtype())
-        file.read(1)  # gzip compares its checksum only on reaching the end
+    with unzipped(path) as file:
+        header = read_header(file)
+    offset = header.get_data_offset() or header.single_vox_offset
+    return nifti_scan(header, lambda: read_voxels(path, header, offset), path)
 
+
+def nifti_scan(header: Nifti1Header, read: Callable[[], np.ndarray], source: Path) -> Scan:
+    """The scan of a header and its stored voxels, which are read only if the header is sound."""
+    shape = header.get_data_shape()
+    check_size(shape, MAX_VOXELS, source)
+    *grid, frames = (*shape, 1, 1, 1)[:4]
+    affine = _true_affine(header, tuple(grid), source)
+    stored = read()
     if stored.dtype.names:
         stored = structured_to_unstructured(stored)[..., :3]  # RGB or RGBA voxels
     if stored.dtype.kind == "c":
-        raise UserError(f"{path}: holds complex numbers. Save their magnitude.")
+        raise UserError(f"{source}: holds complex numbers. Save their magnitude.")
     slope, intercept = header.get_slope_inter()
     array = np.moveaxis(rescaled(stored, slope or 1, intercept or 0).reshape((*grid, -1), order="F"), -1, 0)
 
-    geometry = kind()
+    geometry = Nifti2Header() if isinstance(header, Nifti2Header) else Nifti1Header()
     geometry.set_data_shape(shape[:3])
     for name in _GEOMETRY_FIELDS:
         geometry[name] = header[name]
-    return volume_scan(array, affine, path, geometry, oriented=bool(header["sform_code"] or header["qform_code"]))
+    scan = volume_scan(array, affine, source, geometry, oriented=bool(header["sform_code"] or header["qform_code"]))
+    return replace(scan, frames=frames)
 
 
-def _voxels(file: BufferedIOBase, shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+@contextmanager
+def unzipped(path: Path) -> Iterator[BufferedIOBase]:
+    with path.open("rb") as raw:
+        # The voxels of a pair could begin like gzip by chance.
+        is_zipped = raw.peek(2).startswith(b"\x1f\x8b") and path.suffix.lower() != ".img"
+        yield gzip.GzipFile(fileobj=raw) if is_zipped else raw
+
+
+def read_header(file: BufferedIOBase) -> Nifti1Header:
+    block = file.read(Nifti2Header.sizeof_hdr)
+    if Nifti2Header.may_contain_header(block):
+        header: Nifti1Header = Nifti2Header(block, check=False)
+    elif Nifti1Header.may_contain_header(block):
+        header = Nifti1Header(block[: Nifti1Header.sizeof_hdr], check=False)
+    else:
+        return from_analyze(Spm2AnalyzeHeader(block[: Nifti1Header.sizeof_hdr]))
+    header.check_fix()
+    return header
+
+
+def from_analyze(stated: AnalyzeHeader) -> Nifti1Header:
+    """Analyze 7.5 has a spacing in millimetres, and no orientation that programs agree on."""
+    header = Nifti1Header(endianness=stated.endianness)
+    for name in ("dim", "datatype", "bitpix", "pixdim", "vox_offset"):
+        header[name] = stated[name]
+    header["pixdim"][0] = 1
+    header.set_slope_inter(*stated.get_slope_inter())
+    return header
+
+
+def read_voxels(path: Path, header: SpatialHeader, offset: int) -> np.ndarray:
     """A piece at a time: gzip would otherwise build a second copy of the whole scan."""
+    shape, dtype = tuple(map(int, header.get_data_shape())), header.get_data_dtype()
     data = np.empty(prod(shape) * dtype.itemsize, np.uint8)
-    for start in range(0, len(data), _PIECE):
-        piece = data[start : start + _PIECE]
-        if file.readinto(piece.data) != len(piece):
-            raise EOFError
+    with unzipped(path) as file:
+        file.seek(offset)
+        for start in range(0, len(data), _PIECE):
+            piece = data[start : start + _PIECE]
+            if file.readinto(piece.data) != len(piece):
+                raise EOFError
+        file.read(_PIECE)  # gzip compares its checksum only on reaching the end
     return data.view(dtype).reshape(shape, order="F")
+
+
+def bare_header(spacing: Sequence[float], shape: tuple[int, ...]) -> Nifti1Header:
+    """The header for masks of a volume that has only a spacing."""
+    header = Nifti1Header()
+    header.set_data_shape(shape)
+    header.set_zooms(spacing)
+    return header
 
 
 def geometry_header(affine: np.ndarray, shape: tuple[int, ...]) -> Nifti1Header:

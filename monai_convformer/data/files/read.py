@@ -1,4 +1,4 @@
-"""Choosing a file's reader. Those that need ITK or pydicom are imported on first use."""
+"""Choosing a file's reader. Those that need ITK, pydicom or tifffile are imported on first use."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from monai_convformer.data.files import names
-from monai_convformer.data.files.grids import on_grid
+from monai_convformer.data.files.grids import joined
 from monai_convformer.data.files.guards import reading
+from monai_convformer.data.files.neuro import read_mgh, read_pair
 from monai_convformer.data.files.nifti import read_nifti
 from monai_convformer.data.files.pictures import read_picture
 from monai_convformer.data.files.scan import Scan
@@ -19,16 +20,12 @@ Paths = str | Path | Sequence[str | Path]
 
 
 def read_scan(paths: Paths | Sequence[Scan]) -> Scan:
-    """Read a file or a DICOM series' folder. Several paths are the channels of one image, on the first one's grid.
+    """Read a file or a DICOM series' folder. Several paths are the channels of one image, on one grid.
 
     A scan that is already in memory passes through, so that it can take a path's place in the transforms.
     """
     items = [paths] if isinstance(paths, str | Path) else paths
-    first, *others = (_finite(item if isinstance(item, Scan) else read_file(Path(item))) for item in items)
-    if not others:
-        return first
-    channels = [first.array, *(on_grid(other, first, allow_crop=False) for other in others)]
-    return replace(first, array=np.concatenate(channels))
+    return joined([_finite(item if isinstance(item, Scan) else read_file(Path(item))) for item in items])
 
 
 def is_dicom_series(folder: str | Path) -> bool:
@@ -64,13 +61,24 @@ def _dispatch(path: Path, as_mask: bool) -> Scan:
         return read_dicom(path)
     if suffix in names.NIFTI:
         return read_nifti(path)
+    if suffix in names.PAIR_HEADER + names.PAIR_DATA:
+        return read_pair(path)
+    if suffix in names.MGH:
+        return read_mgh(path)
+    if suffix in names.TIFF:
+        from monai_convformer.data.files.tiff import read_tiff
+
+        return read_tiff(path, as_mask=as_mask)
     if suffix in names.PICTURE:
         return read_picture(path, as_mask=as_mask)
     if suffix in names.NRRD + names.META:
         from monai_convformer.data.files.nrrd_meta import read_nrrd_or_meta
 
         return read_nrrd_or_meta(path)
-    raise UserError(f"{path}: not a supported format. Use NIfTI, NRRD, MHA, DICOM, PNG, JPEG, TIFF or BMP.")
+    raise UserError(
+        f"{path}: not a supported format. Use NIfTI, NRRD, MHA, Analyze, MGZ, DICOM, TIFF, PNG, JPEG, BMP, GIF, "
+        "WebP or PPM."
+    )
 
 
 def _finite(scan: Scan) -> Scan:

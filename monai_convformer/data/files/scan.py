@@ -1,6 +1,6 @@
 """An image in memory, whatever file it came from."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +11,9 @@ from nibabel.orientations import aff2axcodes
 from monai_convformer.utils.errors import UserError
 
 LPS_TO_RAS = np.diag([-1.0, -1.0, 1.0, 1.0])
+MILLIMETRES = {"m": 1000.0, "cm": 10.0, "inch": 25.4, "nm": 1e-6} | dict.fromkeys(
+    ("um", "µm", "μm", "micron", "microns"), 0.001
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Scan:
     source: Path
     header: Nifti1Header | None = field(default=None, repr=False)  # a volume's geometry, as its mask will state it
     exif_orientation: int = 1  # the turn that was applied to display a picture
+    frames: int = 1  # along an axis that is or may be time; `array` then has every frame of each channel in turn
+    slice_positions: tuple[float, ...] = ()  # of an unevenly spaced series: where its slices lie on the last axis
+    slice_affine: np.ndarray | None = None  # of a picture that is a DICOM slice: (column, row, 0) to RAS
+    other_grids: tuple["Scan", ...] = ()  # where channels lay before they were resampled, without their voxels
+    given_turned: int = 1  # of a picture in memory: the EXIF orientation that was applied to the caller's array
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -64,6 +72,19 @@ def picture_scan(
         array = array[:1].copy()
     affine = np.diag([*(spacing or (1.0, 1.0)), 1.0, 1.0])
     return Scan(array, affine, False, "mm" if spacing else "pixel", source, None, exif_orientation)
+
+
+def loop_scan(frames: np.ndarray, source: Path, *, spacing: tuple[float, float] | None = None) -> Scan:
+    """A scan from (frames, rows, columns, channels) pixels."""
+    tall = picture_scan(frames.reshape(-1, *frames.shape[2:]), source, spacing=spacing)
+    return replace(tall, array=tall.array.reshape(-1, *frames.shape[1:3]), frames=len(frames))
+
+
+def turned(array: np.ndarray, orientation: int, *, back: bool = False) -> np.ndarray:
+    """(..., rows, columns) as an EXIF orientation has it displayed or, with `back`, stored."""
+    orientation = {6: 8, 8: 6}.get(orientation, orientation) if back else orientation
+    flips = {2: (-1,), 3: (-2, -1), 4: (-2,), 6: (-1,), 7: (-2, -1), 8: (-2,)}.get(orientation, ())
+    return np.flip(array.swapaxes(-2, -1) if orientation >= 5 else array, flips)
 
 
 def check_affine(affine: np.ndarray, source: Path) -> None:

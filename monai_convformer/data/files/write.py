@@ -7,6 +7,7 @@ import nibabel as nib
 import numpy as np
 from PIL import Image
 
+from monai_convformer.data.files.names import TIFF, suffix_of
 from monai_convformer.data.files.nifti import geometry_header
 from monai_convformer.data.files.scan import Scan
 from monai_convformer.data.files.values import COLOUR, compact, to_colours
@@ -15,7 +16,10 @@ from monai_convformer.utils.storage import atomic_write
 
 
 def mask_suffix(scan: Scan) -> str:
-    return ".png" if scan.is_picture else ".nii.gz"
+    """A TIFF stack has no place in space that a NIfTI mask could share, and a PNG holds no loop."""
+    if scan.is_picture:
+        return ".png" if scan.frames == 1 else ".tif"
+    return ".tif" if suffix_of(scan.source) in TIFF and len(scan.shape) == 3 else ".nii.gz"
 
 
 def write_mask(path: str | Path, values: np.ndarray, image: Scan) -> None:
@@ -25,12 +29,17 @@ def write_mask(path: str | Path, values: np.ndarray, image: Scan) -> None:
 
 
 def save_mask(path: Path, values: np.ndarray, image: Scan) -> None:
-    """Save label values in the image's spatial shape. Of the image's header, only the geometry is carried over."""
-    if values.shape != image.shape:
+    """Save label values, (*spatial) or (frames, *spatial). Of the image's header, only the geometry is carried over."""
+    has_frames = image.frames > 1 and values.shape == (image.frames, *image.shape)
+    if values.shape != image.shape and not has_frames:
         raise ValueError(f"a mask of shape {values.shape} is not on the grid of {image.source}, {image.shape}")
     values = values if values.dtype == np.uint8 else compact(values)
-    if not image.is_picture:
-        save_nifti(path, values, image)
+    if suffix_of(path) in TIFF or (has_frames and image.is_picture):
+        from monai_convformer.data.files.tiff import save_tiff
+
+        save_tiff(path, values, image)
+    elif not image.is_picture:
+        save_nifti(path, np.moveaxis(values, 0, -1) if has_frames else values, image)
     elif values.min() < 0:
         raise UserError(f"{image.source}: a PNG cannot hold the label value {values.min()}. Use values from 0 upwards.")
     else:

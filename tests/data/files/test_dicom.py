@@ -2,6 +2,8 @@ import io
 import subprocess
 import sys
 
+import imagecodecs
+import nibabel as nib
 import numpy as np
 import pydicom
 import pytest
@@ -12,7 +14,15 @@ from pydicom import Dataset, uid
 from pydicom.encaps import encapsulate
 from scipy.spatial.transform import Rotation
 
-from monai_convformer.data.files import is_dicom_file, is_dicom_series, mask_suffix, read_scan
+from monai_convformer.data.files import (
+    conform,
+    is_dicom_file,
+    is_dicom_series,
+    mask_suffix,
+    read_labels,
+    read_scan,
+    write_mask,
+)
 from monai_convformer.utils.errors import UserError
 
 STORED = np.random.default_rng(0).integers(0, 2000, (5, 32, 40), dtype=np.uint16)  # slices, rows, columns
@@ -36,7 +46,9 @@ def dicom(path, pixels, syntax=uid.ExplicitVRLittleEndian, encoded=None, kind=ui
         item(dataset, BitsAllocated=bits, BitsStored=bits, HighBit=bits - 1, PixelRepresentation=0)
         item(dataset, SamplesPerPixel=3 if colour else 1, PlanarConfiguration=0 if colour else None)
         item(dataset, PhotometricInterpretation="RGB" if colour else "MONOCHROME2")
-        dataset.PixelData = encapsulate([encoded]) if encoded else pixels.tobytes()
+        dataset.PixelData = (
+            encapsulate(encoded if isinstance(encoded, list) else [encoded]) if encoded else pixels.tobytes()
+        )
         dataset["PixelData"].is_undefined_length = bool(encoded)
     path.parent.mkdir(exist_ok=True)
     item(dataset, **attributes).save_as(path)
@@ -86,14 +98,18 @@ def test_what_is_not_a_slice_is_left_out(series):
     (series / "._IM0.dcm").write_bytes(b"resource fork")
     dicom(series / "A_report", None, kind=uid.BasicTextSRStorage, SeriesInstanceUID="1.3")
     ct_slice(series / "scout", 0, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"])
+    capture = {"kind": uid.SecondaryCaptureImageStorage, "pixels": np.zeros((9, 9, 3), np.uint8)}
+    dicom(series / "dose", SeriesInstanceUID="1.4", **capture)
+    dicom(series / "key_image", ImagePositionPatient=[0, 0, 0], **capture)
+    ct_slice(series / "topogram", 0, ImageType=["ORIGINAL", "PRIMARY", "LOCALIZER"], SeriesInstanceUID="1.5")
     assert is_dicom_series(series) and np.array_equal(read_scan(series).array[0], HOUNSFIELD)
 
 
 @pytest.mark.parametrize(
     ("index", "attributes", "cause"),
     [
-        (2, {"ImagePositionPatient": [1, 2, 15]}, "unevenly spaced"),
-        (2, {"ImagePositionPatient": [9, 2, 6]}, "unevenly spaced"),
+        (2, {"ImagePositionPatient": [1, 2, 90]}, "unevenly spaced"),
+        (2, {"ImagePositionPatient": [9, 2, 6]}, "shifted against"),
         (2, {"ImagePositionPatient": [1, 2, 3]}, "repeated"),
         (2, {"ImagePositionPatient": None}, "no positions"),
         (2, {"ImageOrientationPatient": [0, 1, 0, 0, 0, 1]}, "differ in orientation"),
@@ -150,6 +166,114 @@ def test_an_enhanced_multi_frame_file_is_a_volume(tmp_path):
     assert np.array_equal(scan.array[0], HOUNSFIELD) and scan.spacing == (0.75, 0.5, 3)
 
 
+@pytest.mark.parametrize(
+    ("syntax", "encoder"),
+    [
+        (uid.JPEGLSLossless, imagecodecs.jpegls_encode),
+        (uid.JPEG2000Lossless, lambda plane: encode(plane, "JPEG2000", no_jp2=True)),
+        (uid.JPEGLosslessSV1, lambda plane: imagecodecs.jpeg8_encode(plane, lossless=True, bitspersample=16)),
+    ],
+)
+def test_compressed_frames_have_their_own_rescaling_and_their_sign(tmp_path, syntax, encoder):
+    shared = item(
+        PlaneOrientationSequence=[item(ImageOrientationPatient=[1, 0, 0, 0, 1, 0])],
+        PixelMeasuresSequence=[item(PixelSpacing=[0.5, 0.75])],
+    )
+    frames = [
+        item(
+            PlanePositionSequence=[item(ImagePositionPatient=[0, 0, index])],
+            PixelValueTransformationSequence=[item(RescaleSlope=1 + index, RescaleIntercept=-index)],
+        )
+        for index in range(5)
+    ]
+    groups = {"SharedFunctionalGroupsSequence": [shared], "PerFrameFunctionalGroupsSequence": frames}
+    encoded = [bytes(encoder(plane.astype(np.uint16) & 0xFFF)) for plane in HOUNSFIELD.T.copy()]
+    signed = {"PixelRepresentation": 1, "BitsStored": 12, "HighBit": 11}
+    path = dicom(tmp_path / "a.dcm", STORED, syntax, encoded, NumberOfFrames=5, **groups, **signed)
+    assert np.array_equal(read_scan(path).array[0], HOUNSFIELD * np.arange(1, 6) - np.arange(5))
+
+
+def test_monochrome1_inverts_a_radiograph_but_not_hounsfield_units(tmp_path):
+    inverse = {"PhotometricInterpretation": "MONOCHROME1", "BitsStored": 12, "HighBit": 11}
+    assert np.array_equal(read_scan(ct_slice(tmp_path / "a.dcm", 0, **inverse)).array[0], HOUNSFIELD[..., 0].T)
+    assert np.array_equal(
+        read_scan(dicom(tmp_path / "b.dcm", STORED[0], Modality="CR", **inverse)).array[0], 4095 - STORED[0]
+    )
+
+
+@pytest.mark.parametrize("as_bytes", [False, True])
+def test_a_modality_lut_is_applied_and_holds_its_ends(tmp_path, as_bytes):
+    entries = (np.arange(1000) ** 1.5).astype("<u2")
+    table = Dataset()
+    table.add_new("LUTDescriptor", "US", [1000, 500, 16])
+    table.add_new("LUTData", *(("OW", entries.tobytes()) if as_bytes else ("US", entries.tolist())))
+    scan = read_scan(dicom(tmp_path / "a.dcm", STORED[0], Modality="XA", ModalityLUTSequence=[table]))
+    assert np.array_equal(scan.array[0], entries[STORED[0].clip(500, 1499) - 500])
+
+
+def test_the_aspect_ratio_shapes_pixels_that_have_no_spacing(tmp_path):
+    scan = read_scan(dicom(tmp_path / "a.dcm", GREY, PixelAspectRatio=[3, 2]))
+    assert (scan.spacing, scan.unit) == ((1.5, 1), "pixel")
+
+
+@given(gaps=st.lists(st.sampled_from([1, 2, 2.5, 3]), min_size=4, max_size=4), tilt=st.floats(0, 0.5))
+def test_uneven_slices_are_interpolated_in_their_places(tmp_path, gaps, tilt):
+    heights = np.cumsum([0, *gaps])
+    for index, height in enumerate(heights.tolist()):
+        plane = {"PixelData": np.full((32, 40), 1024 + 100 * height, np.uint16).tobytes()}
+        ct_slice(tmp_path / f"{index}.dcm", index, ImagePositionPatient=[0, round(tilt * height, 6), height], **plane)
+    scan = read_scan(tmp_path)
+    places = np.arange(scan.shape[2]) * scan.affine[2, 2]
+    # Slices within rounding of an even stack stay as they are.
+    np.testing.assert_allclose(scan.array[0, 0, 0], 100 * places, atol=4 if scan.slice_positions else 50)
+    assert places[-1] == pytest.approx(heights[-1]) and scan.affine[1, 2] == pytest.approx(-tilt * places[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("step", [2, 3])
+def test_labels_with_a_plane_for_each_uneven_slice_follow_the_slices(tmp_path, step):
+    for index, height in enumerate([0, 2, 4, 8, 12]):
+        ct_slice(tmp_path / f"ct/{index}.dcm", index, ImagePositionPatient=[0, 0, height])
+    scan, own = read_scan(tmp_path / "ct"), [0, 1, 2, 4, 6]
+    assert scan.spacing[2] == 2 and np.array_equal(scan.array[0][..., own], HOUNSFIELD)
+    drawn = (STORED.T % 3).astype(np.uint8)
+    nib.save(nib.Nifti1Image(drawn, np.diag([-0.75, -0.5, step, 1])), tmp_path / "label.nii")
+    values = read_labels(tmp_path / "label.nii", scan).values
+    assert np.array_equal(values[..., own], drawn)
+    write_mask(tmp_path / "mask.nii.gz", values, scan)
+    assert np.array_equal(read_labels(tmp_path / "mask.nii.gz", scan).values, values)
+
+
+def spect(path, step, kind="RECON TOMO", **attributes):
+    detector = item(ImagePositionPatient=[1, 2, 3], ImageOrientationPatient=[1, 0, 0, 0, 1, 0])
+    stated = {"ImageType": ["ORIGINAL", "PRIMARY", kind, "EMISSION"], "DetectorInformationSequence": [detector]}
+    stated |= {"PixelSpacing": [2, 3], "SpacingBetweenSlices": step, "SliceVector": [1, 2, 3, 4, 5]}
+    return dicom(
+        path, STORED, kind=uid.NuclearMedicineImageStorage, Modality="NM", NumberOfFrames=5, **stated, **attributes
+    )
+
+
+@pytest.mark.parametrize("step", [4, -4])
+def test_spect_is_stacked_by_the_sign_of_its_step(tmp_path, step):
+    scan = read_scan(spect(tmp_path / "a.dcm", step))
+    plane = round((np.linalg.inv(scan.affine) @ [-1, -2, 3 + 3 * step, 1])[2])
+    assert np.array_equal(scan.array[0, ..., plane], STORED[3].T) and scan.spacing == (3, 2, 4)
+    with pytest.raises(UserError, match="projections"):
+        read_scan(spect(tmp_path / "b.dcm", step, "TOMO"))
+
+
+def test_one_slice_is_a_thin_volume_for_a_model_that_works_by_slices(series):
+    model = {"spatial_dims": 3, "channels": 1, "hounsfield": False, "oriented": True}
+    volume, slice_file = read_scan(series), series.parent / "slice.nii"
+    nib.save(nib.Nifti1Image(volume.array[0, ..., :1], volume.affine), slice_file)
+    for path in (ct_slice(series / "IM0", 0, SliceThickness=3), slice_file):
+        scan = conform(read_scan(path), **model, by_slices=True)
+        assert np.array_equal(scan.array, volume.array[..., :1]) and np.allclose(scan.affine, volume.affine)
+        write_mask(mask := series.parent / f"mask{mask_suffix(scan)}", scan.array[0], scan)
+        assert np.array_equal(read_labels(mask, scan).values, scan.array[0])
+        with pytest.raises(UserError, match="is a 2D image"):
+            conform(read_scan(path), **model)
+
+
 def ultrasound(path, pixels=GREY, **attributes):
     return dicom(path, pixels, kind=uid.UltrasoundImageStorage, Modality="US", **attributes)
 
@@ -184,9 +308,7 @@ def test_colour_encodings_are_read_as_displayed(tmp_path):
         np.testing.assert_allclose(np.moveaxis(scan.array, 0, -1).astype(int), displayed, atol=3)
 
 
-def test_cine_loops_and_segmentation_objects_are_refused(tmp_path):
-    with pytest.raises(UserError, match=r"a\.dcm: is a cine loop of 5 frames"):
-        read_scan(ultrasound(tmp_path / "a.dcm", STORED, NumberOfFrames=5))
+def test_segmentation_objects_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"b\.dcm: is DICOM, but not an image"):
         read_scan(dicom(tmp_path / "b.dcm", GREY, Modality="SEG"))
 

@@ -3,9 +3,13 @@ import subprocess
 import sys
 import zlib
 
+import imagecodecs
 import nibabel as nib
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from monai_convformer.data.files import is_dicom_file, is_image_file, read_labels, read_scan, split_suffix, write_mask
@@ -36,7 +40,7 @@ def save(path, pixels, mode=None, orientation=1):
 @pytest.mark.parametrize(
     ("name", "pixels", "mode"),
     [
-        *[(name, RGB, None) for name in ("a.png", "a.TIF", "a.bmp")],
+        *[(name, RGB, None) for name in ("a.png", "a.TIF", "a.bmp", "a.gif", "a.ppm")],
         *[("a.png", GREY, mode) for mode in ("L", "LA", "RGB", "RGBA", "P")],
         ("a.png", RGB, "RGBA"),
         ("a.tiff", RGB, "CMYK"),
@@ -49,6 +53,56 @@ def test_colour_modes_and_bit_depths(tmp_path, name, pixels, mode):
     scan = read_scan(save(tmp_path / name, pixels, mode))
     assert np.array_equal(np.moveaxis(scan.array, 0, -1), np.atleast_3d(pixels))
     assert (scan.array.dtype, scan.unit, scan.spacing) == (pixels.dtype.name, "pixel", (1, 1))
+
+
+def test_webp(tmp_path):
+    Image.fromarray(RGB).save(tmp_path / "a.webp", lossless=True)
+    assert np.array_equal(np.moveaxis(read_scan(tmp_path / "a.webp").array, 0, -1), RGB)
+
+
+@pytest.mark.parametrize("levels", [(0, 255), (0, 128, 255), (0, 2)])
+def test_a_gif_mask_has_its_levels_whatever_its_palettes_order(tmp_path, levels):
+    values = np.array(levels, np.uint8)[GREY % len(levels)]
+    scan = read_scan(save(tmp_path / "a.png", RGB))
+    assert np.array_equal(read_labels(save(tmp_path / "mask.gif", values), scan).values, values)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+@pytest.mark.parametrize("has_alpha", [False, True])
+def test_a_png_keeps_16_bits_in_every_channel(tmp_path, channels, has_alpha):
+    deep = RGB[..., :channels].astype(np.uint16) + 100
+    alpha = np.where(GREY > 50, 65535, 0).astype(np.uint16)[..., None]
+    (tmp_path / "a.png").write_bytes(imagecodecs.png_encode(np.dstack([deep, alpha]) if has_alpha else deep))
+    shown = deep * (alpha > 0) if has_alpha else deep
+    assert np.array_equal(np.moveaxis(read_scan(tmp_path / "a.png").array, 0, -1), shown)
+
+
+def test_a_mask_in_deep_colour_has_the_values_of_its_8_bit_twin(tmp_path):
+    paint = np.array([(0, 0, 0), (255, 0, 0), (255, 255, 255)], np.uint8)[GREY % 3]
+    (tmp_path / "deep.png").write_bytes(imagecodecs.png_encode(paint * np.uint16(257)))
+    scan = read_scan(save(tmp_path / "a.png", paint))
+    assert np.array_equal(read_labels(tmp_path / "deep.png", scan).values, read_labels(scan.source, scan).values)
+
+
+@given(
+    values=arrays(np.uint16, st.tuples(st.integers(1, 5), st.integers(1, 5), st.sampled_from([1, 3]))),
+    top=st.sampled_from([2, 255, 4095, 65535]),
+    is_text=st.booleans(),
+    gap=st.sampled_from([" ", "\n", "\r\n", "\n# 12 34\n"]),
+)
+def test_pgm_and_ppm_give_their_stored_values_or_are_refused_if_cut(tmp_path, values, top, is_text, gap):
+    values, (rows, columns, channels), path = values.clip(0, top), values.shape, tmp_path / "a.pnm"
+    header = gap.join(map(str, [f"P{(2 if is_text else 5) + (channels == 3)}", columns, rows, top])).encode() + b"\n"
+    data = (
+        " ".join(map(str, values.ravel())).encode()
+        if is_text
+        else values.astype(">u2" if top > 255 else "u1").tobytes()
+    )
+    path.write_bytes(header + data)
+    assert (np.moveaxis(read_scan(path).array, 0, -1) == values).all()
+    path.write_bytes(header + (data.rpartition(b" ")[0] if is_text else data[:-1]))
+    with pytest.raises(UserError, match="incomplete"):
+        read_scan(path)
 
 
 def test_one_coloured_pixel_keeps_three_channels(tmp_path):
@@ -99,16 +153,14 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
 
 
 def test_what_cannot_be_read_is_named_with_its_cause(tmp_path):
-    Image.fromarray(GREY).save(tmp_path / "stack.tif", save_all=True, append_images=[Image.fromarray(GREY)])
     (tmp_path / "notes.txt").write_text("notes")
     (tmp_path / "empty").mkdir()
     causes = {
-        "stack.tif": "several frames",
         "notes.txt": "not a supported",
         "gone": "no such",
         "empty": "without DICOM",
     }
-    for name in ("a.png", "a.jpg", "a.bmp", "a.tif"):
+    for name in ("a.png", "a.jpg", "a.bmp", "a.tif", "a.gif", "a.webp", "a.ppm"):
         data = save(tmp_path / name, np.tile(RGB, (9, 9, 1))).read_bytes()
         (tmp_path / name).write_bytes(data[: len(data) // 2])
         causes[name] = "incomplete"

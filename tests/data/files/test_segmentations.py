@@ -11,7 +11,7 @@ from monai_convformer.data.files import read_scan
 from monai_convformer.data.files.dicom_seg import save_dicom_seg
 from monai_convformer.data.files.slicer import save_slicer
 from monai_convformer.utils.errors import UserError
-from tests.data.files.test_dicom import GREY, STORED, ct_slice, dicom, item
+from tests.data.files.test_dicom import GREY, STORED, ct_slice, dicom, item, spect
 
 NAMES, COLOURS = ["Läsion", "a\nb:=c", "absent"], [(255, 0, 0), (0, 51, 255), (9, 9, 9)]
 STUDY = {"StudyInstanceUID": "1.3", "FrameOfReferenceUID": "1.4"}
@@ -84,6 +84,32 @@ def test_a_single_frame_gets_a_seg_and_a_bare_header_is_named(tmp_path):
     )
     with pytest.raises(UserError, match=r"bare\.dcm: its header lacks Modality"):
         segmentation_of(dicom(tmp_path / "bare.dcm", GREY), tmp_path / "seg.dcm")
+
+
+def test_a_radiographs_seg_is_read_back(tmp_path):
+    kind = pydicom.uid.DigitalXRayImageStorageForPresentation
+    source = dicom(tmp_path / "a.dcm", GREY, kind=kind, Modality="DX", PixelSpacing=[0.1, 0.2])
+    found, uid = segmentation_of(source, tmp_path / "seg.dcm"), pydicom.dcmread(source).SOPInstanceUID
+    np.testing.assert_array_equal(
+        found.get_pixels_by_source_instance([uid], combine_segments=True)[0], classes_of(GREY)
+    )
+
+
+def test_an_uneven_series_gets_the_planes_of_its_own_slices(tmp_path):
+    places = enumerate([0, 2, 4, 8, 12])
+    files = [ct_slice(tmp_path / f"ct/{i}.dcm", i, ImagePositionPatient=[0, 0, -z], **STUDY) for i, z in places]
+    found = segmentation_of(tmp_path / "ct", tmp_path / "seg.dcm")
+    uids = [pydicom.dcmread(file).SOPInstanceUID for file in files]
+    np.testing.assert_array_equal(found.get_pixels_by_source_instance(uids, combine_segments=True), classes_of(STORED))
+
+
+def test_spect_gets_a_seg_in_its_place(tmp_path):
+    source = spect(tmp_path / "a.dcm", -4, RescaleIntercept=-1024, **STUDY)
+    volume = (
+        segmentation_of(source, tmp_path / "seg.dcm").get_volume(combine_segments=True).to_patient_orientation("FPL")
+    )
+    np.testing.assert_array_equal(volume.array, classes_of(STORED))
+    np.testing.assert_allclose([*volume.position, *volume.spacing], [1, 2, 3, 4, 2, 3])
 
 
 def test_an_empty_mask_of_an_anonymised_series_is_written_with_a_warning(tmp_path, caplog):

@@ -100,3 +100,18 @@ def test_slicer_segmentations(shared):
 def test_acdc_has_its_true_spacing_and_is_not_ct(shared):
     scan = read_scan(shared / "data/acdc/test/images/patient005.nii.gz")
     assert scan.spacing == pytest.approx((1.40625, 1.40625, 10)) and not is_hounsfield(scan)
+
+
+@pytest.mark.parametrize(
+    ("dataset", "files", "twins"),
+    [
+        ("deep_colour", "images/case01.tif", "images/case01_*.png"),
+        ("tiff_stack", "imagesTr/case01_0000.tif", "images/case01.nii.gz"),
+        ("neuro_formats", "images/case01.hdr", "images/case01.nii.gz"),
+        ("gif_masks", "training/1st_manual/21_manual1.gif", "labels/21.png"),
+    ],
+)
+def test_specimens_equal_their_clean_twins(shared, dataset, files, twins):
+    scan = read_scan(shared / "datasets" / dataset / files)
+    twin = read_scan(sorted((shared / f"datasets/{dataset}.clean").glob(twins)))
+    assert np.array_equal(scan.array, twin.array) and scan.spacing == twin.spacing

@@ -10,7 +10,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
-from monai_convformer.data.files import Scan, mask_suffix, read_labels, read_scan, write_mask
+from monai_convformer.data.files import (
+    Scan,
+    content_digest,
+    is_image_file,
+    mask_suffix,
+    read_labels,
+    read_scan,
+    write_mask,
+)
 from monai_convformer.utils.errors import UserError
 
 VOXELS = np.arange(4 * 5 * 6, dtype=np.int16).reshape(4, 5, 6)
@@ -227,7 +235,7 @@ def test_channels_come_from_a_fourth_axis_or_from_several_files(tmp_path):
         scan = read_scan(paths)
         assert np.array_equal(scan.array, both) and np.allclose(scan.affine, AFFINE)
     with pytest.raises(UserError, match=r"1\.nii: its grid .*0\.nii"):
-        read_scan([tmp_path / "0.nii", nifti(tmp_path / "1.nii", VOXELS[:-1])])
+        read_scan([tmp_path / "0.nii", nifti(tmp_path / "1.nii", sform=LPS @ AFFINE)])
 
 
 @pytest.mark.parametrize("name", WRITERS)
@@ -239,6 +247,84 @@ def test_one_slice_is_2d_and_its_mask_keeps_the_files_shape(tmp_path, name, axis
     write_mask(path := tmp_path / f"mask{mask_suffix(scan)}", scan.array[0], scan)
     assert np.array_equal(nib.load(path).get_fdata(), voxels) and np.allclose(nib.load(path).affine, AFFINE)
     assert np.array_equal(read_labels(path, scan).values, scan.array[0])
+
+
+@pytest.mark.parametrize("axes", [[0, 1], [0, 2], [2, 1]])
+def test_a_2d_nrrd_in_3d_space_keeps_its_place(tmp_path, axes):
+    directions = " ".join(f"({','.join(map(str, (LPS @ AFFINE)[:3, axis]))})" for axis in axes)
+    scan = read_scan(nrrd(tmp_path / "a.nrrd", VOXELS[..., 0], space_directions=directions))
+    assert np.array_equal(scan.array[0], VOXELS[..., 0]) and scan.oriented
+    np.testing.assert_allclose(scan.affine[:, [0, 1, 3]], AFFINE[:, [*axes, 3]])
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "oriented"),
+    [
+        ("a.hdr", nib.Nifti1Pair, True),
+        ("a.img.gz", nib.Nifti2Pair, True),
+        ("a.hdr", nib.AnalyzeImage, False),
+        ("a.img", nib.Spm2AnalyzeImage, False),
+        ("a.mgz", nib.MGHImage, True),
+        ("a.mgh", nib.MGHImage, True),
+    ],
+)
+def test_pairs_and_mgh_and_their_masks(tmp_path, name, kind, oriented):
+    path, affine = tmp_path / name, AFFINE[:, [1, 2, 0, 3]] if oriented else None
+    image = kind(VOXELS, affine)
+    if not oriented:
+        image.header.set_zooms((2, 3, 1.5))
+    image.to_filename(path)
+    scan = read_scan(path)
+    assert np.array_equal(scan.array[0], VOXELS) and (scan.spacing, scan.oriented) == ((2, 3, 1.5), oriented)
+    write_mask(mask := tmp_path / f"mask{mask_suffix(scan)}", read_labels(path, scan).values, scan)
+    np.testing.assert_allclose(nib.load(mask).affine, nib.load(path).affine, atol=1e-4)
+    assert np.array_equal(read_labels(mask, scan).values, VOXELS)
+
+
+def test_a_pair_is_one_scan_with_its_scale_and_byte_order(tmp_path):
+    header = nib.Spm2AnalyzeHeader(endianness=">")
+    header.set_data_shape(VOXELS.shape)
+    header.set_data_dtype("i2")
+    header.set_slope_inter(0.5)
+    (path := tmp_path / "A.HDR").write_bytes(header.binaryblock)
+    with pytest.raises(UserError, match=r"A\.HDR: needs the \.img"):
+        read_scan(path)
+    (data := tmp_path / "A.IMG").write_bytes(VOXELS.astype(">i2").tobytes("F"))
+    assert np.array_equal(read_scan(path).array[0], VOXELS / 2)
+    assert is_image_file(path) and not is_image_file(data)
+    before = content_digest(path)
+    data.write_bytes(bytes(10))
+    assert content_digest(path) != before
+    with pytest.raises(UserError, match="incomplete"):
+        read_scan(path)
+
+
+def ramp(shape, affine):
+    """A volume whose values follow from the place in the patient."""
+    return (nib.affines.apply_affine(affine, np.moveaxis(np.indices(shape), 0, -1)) @ [1.0, 2, 3]).astype("f4")
+
+
+@given(turn=TURNS, is_first=st.booleans(), shift=triples(-1, 1))
+def test_channels_on_different_grids_meet_on_the_finest(tmp_path, turn, is_first, shift):
+    affine = nib.affines.from_matvec(np.diag([4.0, 4, 5]), AFFINE[:3, 3] - 4 + shift)
+    pet = nib.Nifti1Image(ramp((5, 6, 7), affine), affine).as_reoriented(turn)
+    paths = [nifti(tmp_path / "pet.nii", np.asarray(pet.dataobj), pet.affine), nifti(tmp_path / "ct.nii")]
+    scan = read_scan(paths if is_first else paths[::-1])
+    assert np.array_equal(scan.array[int(is_first)], VOXELS) and np.allclose(scan.affine, AFFINE)
+    np.testing.assert_allclose(scan.array[int(not is_first)], ramp(VOXELS.shape, AFFINE), atol=1e-3)
+    assert np.array_equal(read_labels(paths[1], scan).values, VOXELS)
+
+    numbers = np.arange(pet.dataobj.size, dtype="i2").reshape(pet.shape)
+    found = read_labels(nifti(tmp_path / "label.nii", numbers, pet.affine), scan).values
+    assert (
+        np.abs(np.ravel(pet.dataobj)[found] - ramp(VOXELS.shape, AFFINE)).max() <= np.dot([2, 2, 2.5], [1, 2, 3]) + 0.01
+    )
+
+
+@pytest.mark.parametrize("sform", [None, nib.affines.from_matvec(4 * np.eye(3), [500, 0, 0])])
+def test_channels_that_share_no_space_are_refused(tmp_path, sform):
+    with pytest.raises(UserError, match=r"pet\.nii: its grid"):
+        read_scan([nifti(tmp_path / "ct.nii"), nifti(tmp_path / "pet.nii", VOXELS[1:], sform, pixdim=pixdim(4, 4, 4))])
 
 
 def test_files_with_two_axes(tmp_path):
