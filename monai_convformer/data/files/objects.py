@@ -140,7 +140,7 @@ def _loaded_picture(image: MetaTensor) -> Scan | None:
 def _likeness(one: np.ndarray, other: np.ndarray) -> float:
     """The correlation of two thumbnails, which a change of size or contrast leaves high."""
     planes = (Image.fromarray(np.ascontiguousarray(plane, np.float32)) for plane in (one, other))
-    first, second = (np.ravel(plane.resize((32, 32), Image.Resampling.BOX)).astype(float) for plane in planes)
+    first, second = (np.array(plane.resize((32, 32), Image.Resampling.BOX), float).ravel() for plane in planes)
     first, second = first - first.mean(), second - second.mean()
     return float(first @ second / (np.linalg.norm(first) * np.linalg.norm(second) or 1))
 

@@ -76,7 +76,7 @@ def save_tiff(path: Path, values: np.ndarray, image: Scan) -> None:
 
 def _parts(tiff: tifffile.TiffFile, path: Path) -> list[Any]:
     """The one image of a file, without its thumbnails; or its slices, if they were saved one after another."""
-    tiff.filehandle.seek(tiff.pages.next_page_offset)
+    tiff.filehandle.seek(tiff.pages.next_page_offset or 0)
     if struct.unpack(tiff.tiff.offsetformat, tiff.filehandle.read(tiff.tiff.offsetsize))[0]:
         raise EOFError  # tifffile would give the pages before a cut
     parts = [part for part in tiff.series if not part.keyframe.is_reduced] or tiff.series
