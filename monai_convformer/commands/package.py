@@ -9,12 +9,12 @@ import tempfile
 import zipfile
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 from monai.bundle import run
-from pydantic import AfterValidator
 
 from monai_convformer import __version__
+from monai_convformer.options import PackageOptions
 from monai_convformer.trained.card import write_zoo_card
 from monai_convformer.trained.locations import (
     DATA_TERMS,
@@ -29,15 +29,14 @@ from monai_convformer.trained.locations import (
 )
 from monai_convformer.trained.model import TrainedModel, build_network
 from monai_convformer.trained.record import Record, read_record
+from monai_convformer.trained.upgrade import RECIPE
 from monai_convformer.trained.weights import load_weights
 from monai_convformer.trained.write import COPIED, WORKFLOWS, copy_bundle
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import atomic_write, files_digest, read_json, write_json, write_text
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.infer.scores import METRICS
-from monai_convformer.workflows.options import Location, Options
-from monai_convformer.workflows.train.run import SHAPE_WEIGHTS
-from monai_convformer.workflows.training_report import read_curves
+from monai_convformer.workflows.train.report import read_curves
 
 logger = logging.getLogger(__name__)
 
@@ -48,26 +47,6 @@ DEPENDENCIES = (  # pyproject.toml's, less the three that the metadata has keys 
 )
 
 
-def _like(pattern: str, form: str) -> AfterValidator:
-    def check(text: str) -> str:
-        if not re.fullmatch(pattern, text, re.ASCII):
-            raise ValueError(f"must be {form}, not {text!r}.")
-        return text
-
-    return AfterValidator(check)
-
-
-class PackageOptions(Options):
-    model: Location
-    name: Annotated[str, _like(r"\w[\w-]*", "made of letters, digits, _ and -")] | None = None
-    version: Annotated[str, _like(r"\d+\.\d+\.\d+", "three numbers, such as 1.0.0")] = "0.1.0"
-    authors: str | None = None
-    evaluation: Location | None = None
-    data_license: Location | None = None
-    picture: Location | None = None
-    weights_url: str = ""
-
-
 def package(**typed: Any) -> Path:
     """Write NAME_vVERSION.zip, whose one top folder is NAME, and return its path."""
     options = checked(PackageOptions, typed, "--")
@@ -75,7 +54,7 @@ def package(**typed: Any) -> Path:
         raise UserError("Give --evaluation or --dataset_dir, not both.")
     source = TrainedModel(options.model).folder
     name = options.name or _default_name(source)
-    archive = (options.output_dir or Path("dist")) / f"{name}_v{options.version}.zip"
+    archive = options.output_dir / f"{name}_v{options.version}.zip"
     if archive.exists():
         raise UserError(f"{archive} already exists. Give a higher --version, or remove it.")
     _refuse_broken(source)
@@ -137,7 +116,7 @@ def _read_terms(path: Path) -> str:
 
 def _evaluate(options: PackageOptions, bundle: Path) -> dict[str, Any]:
     folder = bundle.with_name("evaluation")  # its case names and pictures stay outside the bundle
-    settings = options.model_dump(include={"dataset_dir", "cache_dir", "amp"}, exclude_none=True)
+    settings = options.model_dump(include={"dataset_dir", "cache_dir"}, exclude_none=True)
     run(config_file=str(bundle / "configs/evaluate.json"), output_dir=folder, device=str(options.device), **settings)
     return read_json(folder / METRICS)
 
@@ -183,7 +162,7 @@ def _anonymous(record: Record) -> Record:
         side: {f"{side}{number}": pixels for number, pixels in enumerate(sorted(cases.values()))}
         for side, cases in record.split.items()
     }
-    recipe = {key: value for key, value in record.config.items() if key in SHAPE_WEIGHTS}  # others may list files
+    recipe = {key: value for key, value in record.config.items() if key in RECIPE}  # others may list files
     return record.model_copy(update={"split": split, "config": recipe})
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_convformer.data.files import read_labels, read_scan
+from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.layouts import Listing
 from monai_convformer.data.layouts.other_masks import masks_by_case
 from monai_convformer.data.layouts.walk import walk
@@ -13,23 +14,22 @@ from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.planning import plan
 from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task
-from monai_convformer.data.transforms import class_map
+from monai_convformer.options import PlanOptions, ScoreOptions
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.utils.errors import UserError, refuse
 from monai_convformer.utils.validation import checked
-from monai_convformer.workflows.dataset import layout_choices, list_dataset, typed_choices
+from monai_convformer.workflows.dataset import (
+    as_scored,
+    cases_to_score,
+    layout_choices,
+    list_dataset,
+    typed_choices,
+    unseen_cases,
+)
 from monai_convformer.workflows.infer.extras import EXTRAS
-from monai_convformer.workflows.infer.scores import Scores, as_scored, cases_to_score, dataset_name, unseen_cases
-from monai_convformer.workflows.options import Location, Options, TrainOptions
+from monai_convformer.workflows.infer.scores import Scores, dataset_name
 
 logger = logging.getLogger(__name__)
-
-
-class ScoreOptions(Options):
-    masks: Location
-    dataset_dir: Location
-    model: Location | None = None
-    task: Location | None = None
 
 
 def score_masks(**typed: Any) -> None:
@@ -52,11 +52,11 @@ def score_masks(**typed: Any) -> None:
         cases = list(cases_to_score(listing))
     masks = masks_by_case(_candidates(options.masks, listing), options.masks, cases, listing)
     task = model.task if options.model else _task_of(listing, options)
-    scores = Scores(task, options.output_dir)
+    scores, space = Scores(task, options.output_dir), LabelSpace(task)
 
     def score(case: dict[str, Any]) -> None:
         scan = read_scan(case["image"])
-        maps = (class_map(read_labels(paths, scan), task) for paths in (masks[case["name"]], case["reference"]))
+        maps = (space.encode(read_labels(paths, scan)) for paths in (masks[case["name"]], case["reference"]))
         scores.add(case, scan, *maps)
 
     refuse(map_cases(score, [*map(as_scored, cases)], "Scoring")[1])
@@ -80,7 +80,7 @@ def _candidates(folder: Path, listing: Listing) -> list[Path]:
 
 def _task_of(listing: Listing, options: ScoreOptions) -> Task:
     """The task that training would plan, for its classes. Unless they are declared, every case can add one."""
-    typed = TrainOptions(task=options.task, device=options.device)
+    typed = PlanOptions(task=options.task, device=options.device)
     choices = typed_choices(typed) if options.task else layout_choices(listing)
     declared = listing.label_names or "labels" in choices
     facts, problems = survey(cases_to_score(listing) if declared else listing.cases, options.cache)

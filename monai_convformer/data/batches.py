@@ -28,7 +28,11 @@ def _alike(cases: Iterator[dict[str, Any]], voxels: int) -> Iterator[Batch]:
             yield batch
             batch = []
         batch.append(case)
-        if "error" in case or (len(batch) + 1) * case["image"][0].numel() > voxels or _bytes(batch) > BATCH_BYTES:
+        if (
+            "error" in case
+            or (len(batch) + 1) * case["image"].shape[1:].numel() > voxels
+            or _bytes(batch) > BATCH_BYTES
+        ):
             del case  # so that it is freed before the next is read
             yield batch
             batch = []

@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import Compose
+from monai.data import MetaTensor
+from monai.transforms import Compose, RandomizableTrait
 from monai.utils import ensure_tuple
 
 from monai_convformer.data.files import content_digest
 from monai_convformer.data.parallel import map_cases
+from monai_convformer.data.steps import listed
 from monai_convformer.utils.distributed import rank, world_size
 from monai_convformer.utils.errors import UserError, refuse
 from monai_convformer.utils.storage import atomic_write, digest
@@ -36,7 +38,7 @@ class CachedCases(torch.utils.data.Dataset):
 
     def __init__(self, data: Sequence[Mapping[str, Any]], transform: Compose, cache_dir: Path) -> None:
         self.data, self.folder = data, Path(cache_dir)
-        steps = digest(VERSION, *map(_fingerprint, transform.flatten().transforms))
+        steps = digest(VERSION, *map(_fingerprint, listed(transform)))
         first = len(data) * rank() // world_size()  # each rank starts elsewhere, and finds the others' cases done
         turn = [*data[first:], *data[:first]]
         keys, problems = map_cases(lambda case: self._prepare(case, transform, steps), turn, "Preparing")
@@ -48,7 +50,14 @@ class CachedCases(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         image, label, _ = self.arrays(index)
-        return {"image": torch.from_numpy(image.astype(np.float32)), "label": torch.from_numpy(np.array(label))}
+        arrays, meta = (
+            {"image": image.astype(np.float32), "label": np.array(label)},
+            {"filename_or_obj": self.name(index)},
+        )
+        return {key: MetaTensor(array, meta=dict(meta)) for key, array in arrays.items()}
+
+    def name(self, index: int) -> str:
+        return _name(self.data[index])
 
     def arrays(self, index: int) -> list[np.ndarray]:
         """The image, the class map, and the indices of equally many voxels of each class that is present."""
@@ -56,7 +65,7 @@ class CachedCases(torch.utils.data.Dataset):
             return self._open(self.keys[index])
         except DAMAGED as error:
             raise UserError(
-                f"{_name(self.data[index])}: its preprocessed copy in {self.folder} was removed or damaged while in "
+                f"{self.name(index)}: its preprocessed copy in {self.folder} was removed or damaged while in "
                 "use. Run again to have it made anew."
             ) from error
 
@@ -91,6 +100,11 @@ def _name(case: Mapping[str, Any]) -> str:
 
 def _fingerprint(transform: object) -> bytes:
     """Pickled without the memo, which would make equal values differ by whether they are one object."""
+    if isinstance(transform, RandomizableTrait):
+        raise UserError(
+            f"The preprocessing step {type(transform).__name__} is random, and preprocessing is done only once. "
+            "Move it to train#augmentation."
+        )
     pickler = pickle.Pickler(buffer := io.BytesIO(), protocol=5)
     pickler.fast = True
     try:

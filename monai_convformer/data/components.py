@@ -9,13 +9,11 @@ import torch
 from monai.transforms import Transform
 from scipy import ndimage
 
+from monai_convformer.data.transforms import with_meta_of
+
 logger = logging.getLogger(__name__)
 
 Box = tuple[slice, ...]
-
-
-def best_classes(logits: torch.Tensor) -> np.ndarray:
-    return logits.max(dim=0).indices.to(torch.uint8).cpu().numpy()  # several times faster than argmax
 
 
 def split_largest(classes: np.ndarray, index: int) -> tuple[Box, np.ndarray, np.ndarray]:
@@ -37,15 +35,18 @@ class KeepLargestd(Transform):
             logger.info(f"Keeping only the largest component of {listed}. To keep all: --keep_largest False")
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        logits = data["pred"]
-        best = best_classes(logits) if self.classes else np.empty(0)
+        if not self.classes:
+            return dict(data)
+        space = data["label_space"]
+        logits = space.as_scores(torch.as_tensor(data["pred"]).as_subclass(torch.Tensor))
+        best, untouched = space.decide(logits), logits
         for index in self.classes:
             box, largest, rest = split_largest(best, index)
             if rest.any():
-                logits = logits.clone() if logits is data["pred"] else logits  # the case's `logits` stay as they are
+                logits = logits.clone() if logits is untouched else logits  # the case's `logits` stay as they are
                 background, scores = logits[0][box], logits[index][box]
                 background.copy_(scores.where(torch.from_numpy(rest).to(logits.device), background))
                 # All round the rest too, or interpolating to the scan would leave slivers of it.
                 apart = ~ndimage.maximum_filter(largest, 3)
                 scores.masked_fill_(torch.from_numpy(apart).to(logits.device), float(logits.min()) - 1)
-        return {**data, "pred": logits}
+        return {**data, "pred": with_meta_of(data["pred"], logits)}

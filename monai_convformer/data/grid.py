@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from monai_convformer.data.files import Scan
-from monai_convformer.ops import upsampled_argmax
+from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.ops.upsampled_argmax.reference import running_argmax
 from monai_convformer.training.augmentation import THICK
 from monai_convformer.utils.errors import UserError
@@ -79,6 +79,20 @@ class Grid:
             )
         return cls(axes, tuple(sides), shape)
 
+    def affine(self, scan_affine: np.ndarray) -> np.ndarray:
+        """From the working grid's voxels to the scan's space."""
+        to_scan = np.diag([0.0] * len(self.shape) + [1.0] * (4 - len(self.shape)))
+        for axis, (own, side, scan_side) in enumerate(zip(self.axes.order, self.shape, self.scan_shape, strict=True)):
+            step, first = scan_side / side, (scan_side / side - 1) / 2
+            to_scan[own, [axis, 3]] = (-step, scan_side - 1 - first) if own in self.axes.flips else (step, first)
+        return scan_affine @ to_scan
+
+    def image_to_scan(self, values: Tensor) -> Tensor:
+        """(channels, *shape) on the scan's own voxels, in full."""
+        return _floats(
+            self.axes.undo(torch.stack([resize(one.float(), self.scan_shape) for one in values]).cpu().numpy())
+        )
+
     def image_to_working(self, array: np.ndarray) -> Tensor:
         return torch.stack([_resize_as_stored(channel, self.shape) for channel in self.axes.apply(array)])
 
@@ -90,12 +104,14 @@ class Grid:
         present = (_resize_as_stored(arranged[0] == index, self.shape) for index in range(int(classes.max()) + 1))
         return running_argmax(present)[None]
 
-    def logits_to_scan(self, logits: Tensor) -> np.ndarray:
+    def logits_to_scan(self, logits: Tensor, space: LabelSpace) -> np.ndarray:
         """The class map (1, *shape) on the scan's own voxels."""
         scores, shape = self._planes(logits)
-        return self._from_planes(upsampled_argmax(scores, shape).numpy()[None])
+        return self._from_planes(space.decide_resized(scores, shape)[None])
 
-    def probabilities_to_scan(self, logits: Tensor, keep: Callable[[Tensor], Tensor] = Tensor.float) -> np.ndarray:
+    def probabilities_to_scan(
+        self, logits: Tensor, space: LabelSpace, keep: Callable[[Tensor], Tensor] = Tensor.float
+    ) -> np.ndarray:
         """The probabilities (classes, *shape) on the scan's own voxels. The likeliest class is `logits_to_scan`'s.
 
         They are made plane by plane. `keep` turns each (classes, rows, columns) into the (channels, rows, columns)
@@ -105,7 +121,7 @@ class Grid:
         positions = ((np.arange(shape[0]) + 0.5) * scores.shape[1] / shape[0] - 0.5).clip(0, scores.shape[1] - 1)
         for index, position in enumerate(positions):
             between = scores[:, floor(position)].lerp(scores[:, ceil(position)], position % 1)
-            plane = keep(_resize_planes(between, shape[1:]).softmax(0))
+            plane = keep(space.activate(_resize_planes(between, shape[1:])))
             if index == 0:
                 planes = plane.new_empty((len(plane), *shape))
             planes[:, index] = plane

@@ -3,30 +3,36 @@
 Each keeps only the part of the task that it uses, so that a cache keyed on the transforms survives other changes.
 """
 
-from collections.abc import Mapping
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import astuple
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from monai.transforms import Transform
+from monai.data import MetaTensor
+from monai.transforms import Compose, InvertibleTransform, Transform
 from monai.utils import ensure_tuple
 from torch import Tensor
 
 from monai_convformer.data.channels import in_order
-from monai_convformer.data.files import Labels, conform, read_labels, read_scan, to_classes
-from monai_convformer.data.grid import Grid
+from monai_convformer.data.files import conform, read_labels, read_scan
+from monai_convformer.data.grid import Axes, Grid
+from monai_convformer.data.label_space import LabelSpace
+from monai_convformer.data.steps import has_moved, listed, refuse_unrepeatable, undo_steps
 from monai_convformer.data.task import Task
+from monai_convformer.utils.errors import UserError
 
 Sample = dict[str, Any]
 
 
-def class_map(labels: Labels, task: Task) -> np.ndarray:
-    return to_classes(labels, **_label_coding(task))
+RESTORED = "on_scan_grid"  # marks a prediction that is back on its scan's voxels
 
 
-def _label_coding(task: Task) -> dict[str, Any]:
-    binary = task.image_dims == 2 and task.num_classes == 2
-    return {"stored": [*task.labels.values()], "names": [*task.labels], "aliases": task.label_aliases, "binary": binary}
+def with_meta_of(source: Any, values: Tensor) -> Tensor:
+    """`values` with what `source` knows of its place, if it is a MetaTensor."""
+    return MetaTensor(values).copy_meta_from(source) if isinstance(source, MetaTensor) else values
 
 
 class LoadScand(Transform):
@@ -39,27 +45,37 @@ class LoadScand(Transform):
             "hounsfield": task.intensity == "ct",
             "oriented": task.oriented,
         }
-        self.coding, self.channel_names = _label_coding(task), task.channel_names
+        self.space, self.channel_names = LabelSpace(task), task.channel_names
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
         scan = conform(read_scan(in_order(ensure_tuple(data["image"]), self.channel_names)), **self.needs)
         masks = data.keys() & {"label", "reference"}
-        classes = {key: to_classes(read_labels(data[key], scan), **self.coding)[None] for key in masks}
-        return {**data, **classes, "image": scan.array, "scan": scan}
+        classes = {key: self.space.encode(read_labels(data[key], scan))[None] for key in masks}
+        return {**data, **classes, "image": scan.array, "scan": scan, "label_space": self.space}
 
 
-class ToWorkingGridd(Transform):
-    """Orient and resample `image` and any `label`, and keep the way back as `grid`."""
+class ToWorkingGridd(InvertibleTransform):
+    """Orient and resample `image` and any `label`, as MetaTensors for stock steps, and keep the way back as `grid`."""
 
     def __init__(self, task: Task) -> None:
         self.spacing, self.size, self.slice_axis = task.spacing, task.size, task.slice_axis
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
-        grid = Grid.of(data["scan"], self.spacing, self.size, self.slice_axis)
-        sample = {**data, "grid": grid, "image": grid.image_to_working(data["image"])}
+        scan = data["scan"]
+        grid = Grid.of(scan, self.spacing, self.size, self.slice_axis)
+        meta = {"grid": json.dumps(astuple(grid)), "scan_affine": scan.affine, "filename_or_obj": str(scan.source)}
+        arrays = {"image": grid.image_to_working(np.asarray(data["image"]))}
         if "label" in data:
-            sample["label"] = grid.classes_to_working(data["label"])
-        return sample
+            arrays["label"] = grid.classes_to_working(np.asarray(data["label"], np.uint8))
+        affine = torch.from_numpy(grid.affine(scan.affine))
+        placed = {key: MetaTensor(array, meta=meta | {"affine": affine}) for key, array in arrays.items()}
+        return {**data, **placed, "grid": grid}
+
+    def inverse(self, data: Mapping[str, Any]) -> Sample:
+        """For MONAI's `Invertd`, which holds every class at the scan's size. `ToScanGridd` does not."""
+        meta = data["image"].meta
+        axes, *shapes = json.loads(meta["grid"])  # text, which MONAI can collate
+        return {**data, "image": _restored(Grid(Axes(*axes), *shapes).image_to_scan(data["image"].as_tensor()), meta)}
 
 
 class NormalizeByRuled(Transform):
@@ -69,7 +85,7 @@ class NormalizeByRuled(Transform):
         self.rule, self.window = task.intensity, task.window
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
-        image = data["image"]
+        image = torch.as_tensor(data["image"]).as_subclass(Tensor)
         if self.rule == "ct" and self.window:  # Hounsfield units mean the same in every scan
             low, high = self.window
             image = (image.clamp(low, high) - (low + high) / 2) / ((high - low) / 4)
@@ -77,7 +93,7 @@ class NormalizeByRuled(Transform):
             image = torch.cat([_standardised(_without_outliers(channel)[None]) for channel in image])
         else:
             image = _standardised(image)
-        return {**data, "image": image}
+        return {**data, "image": with_meta_of(data["image"], image)}
 
 
 def _standardised(image: Tensor) -> Tensor:
@@ -93,13 +109,41 @@ def _without_outliers(channel: Tensor) -> Tensor:
 
 
 class ToScanGridd(Transform):
-    """Turn the logits in `pred` into a class map on the scan's own grid."""
+    """Turn the scores in `pred` into a class map on the scan's own grid, undoing what `preprocessing` moved."""
+
+    def __init__(self, preprocessing: Any = None) -> None:
+        self.preprocessing = preprocessing
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
-        return {**data, "pred": data["grid"].logits_to_scan(data["pred"])}
+        if RESTORED in data or RESTORED in getattr(data["pred"], "meta", ()):
+            return dict(data)
+        space, scan = data["label_space"], data["scan"]
+        scores = space.as_scores(torch.as_tensor(data["pred"]).as_subclass(Tensor))
+        classes = data["grid"].logits_to_scan(on_working_grid(scores, data, self.preprocessing), space)
+        meta = {"scan_affine": scan.affine, "filename_or_obj": str(scan.source)}
+        return {**data, "pred": _restored(torch.from_numpy(classes), meta), RESTORED: True}
 
 
-def stored_values(classes: np.ndarray, task: Task) -> np.ndarray:
-    """A class map in the dataset's own label values."""
-    values = np.array([*task.labels.values()])
-    return values.astype(np.min_scalar_type(values.max()))[classes]
+def _restored(values: Tensor, meta: Mapping[str, Any]) -> MetaTensor:
+    place = {"affine": torch.as_tensor(meta["scan_affine"]).clone(), "filename_or_obj": meta["filename_or_obj"]}
+    return MetaTensor(values, meta=place | {RESTORED: True})
+
+
+def on_working_grid(scores: Tensor, case: Mapping[str, Any], preprocessing: Any) -> Tensor:
+    """`scores`, which lie on the case's preprocessed image, as they would without users' own steps."""
+    if not has_moved(case["image"]) or "is_undone" in case:
+        return scores
+    return case["label_space"].background_at(*undo_steps(scores, case["image"], listed(preprocessing)))
+
+
+def refuse_unrepeatable_steps(preprocessing: Any, images: Sequence[Path]) -> None:
+    """Refuse, by a trial on one case's `images`, a step that predictions could not repeat and undo."""
+    steps = listed(preprocessing)
+    kinds = [*map(type, steps)]
+    if kinds[:1] != [LoadScand] or kinds.count(ToWorkingGridd) != 1:
+        raise UserError("preprocessing must start with LoadScand and hold ToWorkingGridd, which masks go back by.")
+    if {*kinds} <= {LoadScand, ToWorkingGridd, NormalizeByRuled}:
+        return
+    grid = kinds.index(ToWorkingGridd)
+    refuse_unrepeatable(steps[1:grid], steps[0]({"image": images}), on_grid=False)
+    refuse_unrepeatable(steps[grid + 1 :], Compose(steps[: grid + 1])({"image": images}), on_grid=True)

@@ -1,11 +1,13 @@
-"""Our MONAI Label app: the stock bundle tasks, with strict loading, the earlier weights, and a choice of scan."""
+"""Our MONAI Label app: the stock bundle tasks, with our predictor, the earlier weights, and a choice of scan."""
 
 import logging
 import random
 import time
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from monai.utils import ensure_tuple
 from monailabel.interfaces.app import MONAILabelApp
 from monailabel.interfaces.datastore import Datastore
 from monailabel.interfaces.tasks.strategy import Strategy
@@ -13,13 +15,16 @@ from monailabel.tasks.activelearning.first import First
 from monailabel.tasks.activelearning.random import Random
 from monailabel.tasks.infer.bundle import BundleInferTask
 from monailabel.tasks.train.bundle import BundleTrainTask
+from monailabel.transform.post import Restored
 from monailabel.utils.others.generic import name_to_device
 
 from monai_convformer import __version__
+from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.label.uncertainty import uncertainty
 from monai_convformer.trained.locations import WEIGHTS
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.utils.errors import UserError
+from monai_convformer.workflows import ForMonaiLabeld, Predictor
 from monai_convformer.workflows.train.rounds import ROUNDS, round_numbers
 
 logger = logging.getLogger(__name__)
@@ -33,32 +38,45 @@ def weights_on_offer(bundle: Path) -> list[str]:
     return [WEIGHTS.name, *(f"../{path.as_posix()}" for path in rounds if (bundle / path).is_file())]
 
 
-def refuse_other_weights(request: dict[str, Any], bundle: Path) -> None:
-    """MONAI Label would quietly take the current ones."""
-    offered, asked = weights_on_offer(bundle), request.get("model_filename", WEIGHTS.name)
-    if (asked if isinstance(asked, str) else asked[0]) not in offered:
+def asked_weights(request: dict[str, Any], bundle: Path) -> str:
+    """Others than those on offer are refused: MONAI Label would quietly take the current ones."""
+    offered, asked = weights_on_offer(bundle), ensure_tuple(request.get("model_filename", WEIGHTS.name))[0]
+    if asked not in offered:
         raise UserError(f"model_filename: {asked} is not one of {', '.join(offered)}.")
+    return asked
 
 
 class Segmentation(BundleInferTask):
+    """MONAI Label writes the result, and a `Predictor` does the rest."""
+
     def __init__(self, bundle: Path, conf: dict[str, str]) -> None:
-        super().__init__(str(bundle), conf, type="segmentation", load_strict=True)
+        super().__init__(str(bundle), conf, type="segmentation")
         self.bundle, task = bundle, TrainedModel(bundle).task
-        self.labels = {name: index for index, name in enumerate(task.class_names) if index}
+        self.labels = {name: index for index, name in enumerate(LabelSpace(task).structures, 1)}
         self.dimension = task.image_dims  # the metadata has the network's, which may take a volume by slices
+        self._loaded = lru_cache(maxsize=1)(lambda model, device, _: Predictor.load(bundle, model=model, device=device))
 
     def config(self) -> dict[str, Any]:
         return super().config() | {"model_filename": weights_on_offer(self.bundle)}
 
-    def __call__(self, request: dict[str, Any], callbacks: Any = None) -> Any:
-        refuse_other_weights(request, self.bundle)
-        self.bundle_config.parse(reset=True)  # fine-tuning may have changed the record, and with it the postprocessing
-        return super().__call__(request, callbacks)
+    def pre_transforms(self, data: Any = None) -> list:
+        return []
+
+    def run_inferer(self, data: dict[str, Any], convert_to_batch: bool = True, device: str = "cuda") -> dict[str, Any]:
+        predictor = self._predictor(data, device)
+        case = predictor.finish(predictor.case(data["image"]))
+        return data | case | {"pred": case["mask"][None]}
+
+    def post_transforms(self, data: Any = None) -> list:
+        return [ForMonaiLabeld(), Restored(keys="pred", ref_image="image")]
 
     def uncertainty(self, image: str) -> float:
-        data = self.config() | {"image": image, "device": (device := name_to_device(None)), "logging": "WARNING"}
-        data = self.run_pre_transforms(data, self.pre_transforms(data))
-        return uncertainty(self.run_inferer(data, device=device)["pred"])
+        predictor = self._predictor({}, name_to_device(None))
+        return uncertainty(predictor.space.activate(predictor.case(image)["logits"]))
+
+    def _predictor(self, request: dict[str, Any], device: str) -> Predictor:
+        weights = self.bundle / WEIGHTS.parent / asked_weights(request, self.bundle)
+        return self._loaded(weights.resolve().parents[1], device, weights.stat().st_mtime_ns)
 
 
 class FineTuning(BundleTrainTask):
@@ -69,7 +87,7 @@ class FineTuning(BundleTrainTask):
         return options | {"model_filename": weights_on_offer(Path(self.bundle_path))}
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> Any:
-        refuse_other_weights(request, Path(self.bundle_path))
+        asked_weights(request, Path(self.bundle_path))
         if not request.get("pretrained", True):
             raise UserError("pretrained: a model is only fine-tuned here. Train a new one with `convformer train`.")
         self.bundle_config = self._load_bundle_config(self.bundle_path, self.bundle_config_path)  # a request edits it

@@ -11,7 +11,7 @@ from monai_convformer.trained.locations import WEIGHTS
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.trained.write import copy_bundle
 from monai_convformer.utils.errors import UserError
-from monai_convformer.utils.explain import explain
+from monai_convformer.utils.process import act_as_command
 from monai_convformer.utils.storage import files_digest, write_text
 from monai_convformer.workflows.train.rounds import ROUNDS
 
@@ -21,7 +21,7 @@ SUFFIXES = ("nii.gz", "nii", "nrrd", "mha", "png", "jpg", "jpeg", "tif", "tiff",
 
 
 def main() -> None:
-    sys.excepthook = explain
+    act_as_command()
     parser = argparse.ArgumentParser(prog="scripts/monailabel.sh", description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", type=Path, required=True, help="a run's folder or a shipped model")
     parser.add_argument("--studies", type=Path, required=True, help="a folder of images; labels are saved in it")

@@ -3,12 +3,11 @@
 from torch import Tensor
 
 
-def uncertainty(logits: Tensor) -> float:
-    """One minus the Dice that the model expects of its own mask, from its (classes, *spatial) logits.
+def uncertainty(probabilities: Tensor) -> float:
+    """One minus the Dice that the model expects of its own mask, from its (classes, *spatial) probabilities.
 
     Unlike a mean entropy, it does not grow with the share of the image that the structures fill.
     """
-    probabilities = logits.float().softmax(dim=0)
     confidence, classes = probabilities.max(dim=0)
     inside = classes > 0
     overlap, sizes = confidence[inside].sum(), inside.sum() + probabilities[1:].sum()

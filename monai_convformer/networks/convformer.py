@@ -34,6 +34,8 @@ class ConvFormer(nn.Module):
         backend: of the fused ops; `reference` is plain PyTorch.
     """
 
+    __module__ = __name__.partition(".")[0]  # a config's short `_target_` is looked for in the modules already imported
+
     def __init__(
         self,
         spatial_dims: int,

@@ -20,9 +20,14 @@ PACKAGE = Path(__file__).parents[1]
 OWN_BUNDLE = PACKAGE / "bundle" if (PACKAGE / "bundle").is_dir() else PACKAGE.parent  # installed, or a checkout
 
 
+def stock_config(workflow: str) -> dict[str, Any]:
+    """This release's train, inference or evaluate config."""
+    return read_json(OWN_BUNDLE / f"configs/{workflow}.json")
+
+
 def stock_preprocessing() -> dict[str, Any]:
     """What predictions apply unless a model brings its own. Not train.json's, which a user may have edited."""
-    return read_json(OWN_BUNDLE / "configs/inference.json")["preprocessing"]
+    return stock_config("inference")["preprocessing"]
 
 
 def shipped_models() -> dict[str, Path]:

@@ -1,4 +1,4 @@
-"""A trained model: a run's folder or a shipped one."""
+"""A trained model: a run's folder, a shipped one, or an ensemble of them."""
 
 import logging
 from collections.abc import Sequence
@@ -12,17 +12,17 @@ from monai.utils import ensure_tuple
 from torch import nn
 
 from monai_convformer.data.task import Task, read_task
-from monai_convformer.trained.locations import TASK, WEIGHTS, shipped_models, stock_preprocessing
+from monai_convformer.trained.locations import TASK, WEIGHTS, shipped_models
 from monai_convformer.trained.record import read_record
 from monai_convformer.trained.weights import load_state, load_weights
 from monai_convformer.utils.errors import UserError, did_you_mean
 from monai_convformer.utils.storage import digest, files_digest
-from monai_convformer.workflows.config import running_config, running_workflow
 
 logger = logging.getLogger(__name__)
 
 # The task's keys that decide what the network is shown and what its outputs stand for.
 MEANING = ("image_dims", "channels", "channel_names", "intensity", "window", "slice_axis", "spacing", "size", "labels")
+SHARED = ("labels", "image_dims", "channels", "channel_names")  # in an ensemble; grids and networks may differ
 
 
 def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
@@ -35,25 +35,22 @@ def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
     return component.instantiate()  # type: ignore[return-value]
 
 
-def adopt_preprocessing(model: Path | Sequence[Path] | None) -> None:
-    """Give the running config the preprocessing that `model` was trained with, unless the config has its own."""
-    workflow = running_workflow()
-    own = TrainedModel(ensure_tuple(model)[0]).record.preprocessing if model else None
-    if own and workflow and workflow.parser["preprocessing"] == stock_preprocessing():
-        workflow.parser["preprocessing"] = own
-        workflow.parser.parse(reset=True)
-
-
 class TrainedModel:
-    """`model` is a folder or a shipped model's name; without it, the bundle at `bundle_root`."""
+    """`model` is a folder or a shipped model's name; without it, the bundle at `bundle_root`.
 
-    def __init__(self, model: str | Path | None, bundle_root: str | Path = ".") -> None:
-        self.folder = _find(Path(model or bundle_root))
+    Several make an ensemble. This is then the first, which gives the working grid, and the rest are its `others`.
+    """
+
+    def __init__(self, model: str | Path | Sequence[str | Path] | None, bundle_root: str | Path = ".") -> None:
+        first, *others = ensure_tuple(model)
+        self.folder = _find(Path(first or bundle_root))
         self.task = read_task(self.folder / TASK)
         self.record = read_record(self.folder)
         self.record.refuse_edited(self.task, self.folder, MEANING)
         self.weights = self.folder / WEIGHTS
-        self.others: list[TrainedModel] = []  # of an ensemble that this one leads
+        self.others: list[TrainedModel] = [*map(TrainedModel, others)]
+        for other in self.others:
+            self._refuse_unlike(other)
 
     @property
     def members(self) -> list["TrainedModel"]:
@@ -88,9 +85,6 @@ class TrainedModel:
 
     def load(self, network: nn.Module, device: torch.device | str) -> nn.Module:
         """`network` with the weights, ready to predict."""
-        own = self.record.preprocessing
-        if own and running_config().get("preprocessing", own) != own:
-            raise UserError(f"{self.folder} was trained with its own preprocessing: use the configs in that folder.")
         load_weights(network, self.weights)
         return network.to(device).eval()
 
@@ -112,6 +106,17 @@ class TrainedModel:
         network.load_state_dict(fresh | kept)
         anew = f"; {', '.join(part.rstrip('.') for part in new)} start anew" if new else ""
         logger.info(f"Loaded {len(kept)} of {len(fresh)} tensors from {self.folder}{anew}.")
+
+    def _refuse_unlike(self, other: "TrainedModel") -> None:
+        for key in SHARED:
+            ours, theirs = (str(getattr(member.task, key)) for member in (self, other))
+            if ours != theirs:  # as text, since the order of the classes counts
+                raise UserError(
+                    f"The models of an ensemble must have the same {key}, "
+                    f"but {self.folder} has {ours} and {other.folder} has {theirs}."
+                )
+        if other.record.preprocessing != self.record.preprocessing:
+            raise UserError(f"{self.folder} and {other.folder} differ in preprocessing, so they are no ensemble.")
 
 
 def _find(model: Path) -> Path:

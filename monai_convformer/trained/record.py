@@ -3,15 +3,36 @@
 import json
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from monai.utils import ensure_tuple
+from pydantic import AfterValidator, BeforeValidator
 
 from monai_convformer.data.task import Task
-from monai_convformer.trained.locations import RECORD, TASK
+from monai_convformer.trained.locations import RECORD, TASK, stock_preprocessing
+from monai_convformer.trained.upgrade import current_parts
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import check_format, read_json, write_json
 from monai_convformer.utils.validation import Checked, checked
 
 FORMAT_VERSION = 1
+HOLDS_MODEL = "holds_model"  # a config's id: whether its network and preprocessing are those of its bundle's model
+
+
+def for_images_alone(steps: Any) -> Any:
+    """The config of some preprocessing, whose steps pass over the label where a prediction has none."""
+    if isinstance(steps, list):
+        return [*map(for_images_alone, steps)]
+    if not isinstance(steps, dict):
+        return steps
+    lenient = {"allow_missing_keys": True} if "label" in ensure_tuple(steps.get("keys")) else {}
+    return {key: for_images_alone(value) for key, value in steps.items()} | lenient
+
+
+def _current(config: dict[str, Any]) -> dict[str, Any]:
+    return {
+        key: for_images_alone(part) if key == "preprocessing" else part for key, part in current_parts(config).items()
+    }
 
 
 class Progress(Checked):
@@ -34,10 +55,12 @@ class Record(Checked):
     device: str
     phantom: bool
     task: dict[str, Any]  # as trained: users edit task.json to pass it back
-    network_def: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
-    preprocessing: Any = None  # only where it was overridden
+    network_def: Annotated[dict[str, Any], BeforeValidator(current_parts)] = {}  # noqa: RUF012 (pydantic copies defaults)
+    preprocessing: Annotated[Any, BeforeValidator(for_images_alone), BeforeValidator(current_parts)] = (
+        None  # only where it was overridden
+    )
     progress: Progress = Progress()
-    config: dict[str, Any]
+    config: Annotated[dict[str, Any], AfterValidator(_current)]
     data: str  # a digest of all images and labels
     split: dict[str, dict[str, str]]  # side, then case name, then a digest of the image's pixels
     learned_before: list[str]  # the same digests, of what a fine-tuned model's ancestors were trained on
@@ -45,6 +68,11 @@ class Record(Checked):
     @property
     def learned(self) -> set[str]:
         return {*self.split["train"].values(), *self.learned_before}
+
+    @property
+    def entries(self) -> dict[str, Any]:
+        """What a config must hold to be this model's."""
+        return {"network_def": self.network_def, "preprocessing": self.preprocessing or stock_preprocessing()}
 
     def refuse_edited(self, task: Task, bundle: Path, keys: Iterable[str]) -> None:
         """Weights fit the task that they were trained with. Classes may be renamed."""

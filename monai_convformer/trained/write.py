@@ -7,7 +7,7 @@ from typing import Any
 from monai_convformer.data.task import Task, read_task
 from monai_convformer.trained.card import model_card
 from monai_convformer.trained.locations import CARD, DATA_TERMS, METADATA, OWN_BUNDLE, TASK, WEIGHTS
-from monai_convformer.trained.record import Record, read_record
+from monai_convformer.trained.record import HOLDS_MODEL, Record, read_record
 from monai_convformer.utils.storage import atomic_write, read_json, write_json, write_text
 
 COPIED = ("LICENSE", "configs/logging.conf", "configs/multi_gpu_train.json")
@@ -18,9 +18,8 @@ def write_bundle(folder: Path, task: Task, record: Record) -> None:
     """Everything but the weights. The record comes last: where it exists, the rest does."""
     for name in COPIED:
         write_text(folder / name, (OWN_BUNDLE / name).read_text(encoding="utf-8"))
-    own = {"preprocessing": record.preprocessing} if record.preprocessing else {}
     for name in WORKFLOWS:
-        write_json(folder / name, read_json(OWN_BUNDLE / name) | own)
+        write_json(folder / name, read_json(OWN_BUNDLE / name) | record.entries | {HOLDS_MODEL: True})
     write_json(folder / METADATA, metadata(task, record))
     write_json(folder / TASK, task.model_dump(mode="json"))
     write_progress(folder, task, record)

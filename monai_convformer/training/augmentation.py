@@ -1,12 +1,13 @@
-"""Augmentation of a whole batch on the training device. The randomness is torch's, which the trainer seeds."""
+"""Augmentation of a whole batch on the training device."""
 
 import math
 from collections.abc import Mapping, Sequence
 
 import torch
-from monai.transforms import Transform
 from torch import Tensor
 from torch.nn import functional as F
+
+from monai_convformer.training.samples import BatchTransform
 
 THICK = 2.0  # an axis whose spacing is this many times the others' is the one that slices were taken along
 WARP_KNOTS = 4  # along each axis
@@ -20,7 +21,7 @@ def _sometimes(count: int, probability: float) -> Tensor:
     return (torch.rand(count) < probability).float()
 
 
-class RandBatchAffined(Transform):
+class RandBatchAffined(BatchTransform):
     """Cut `patch` from the middle of `image` and `label`, each sample mirrored, rotated and zoomed in its own way."""
 
     def __init__(
@@ -59,7 +60,7 @@ class RandBatchAffined(Transform):
             1, -1
         )
 
-    def __call__(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def transform(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         image, label = batch["image"].float(), batch["label"]
         matrices = self.matrices(len(image)) / (torch.tensor(image.shape[2:])[:, None] / 2)
         matrices = matrices.flip(1).to(image.device, non_blocking=True)  # grid_sample reads the last axis first
@@ -77,13 +78,13 @@ class RandBatchAffined(Transform):
         }
 
 
-class RandBatchIntensityd(Transform):
+class RandBatchIntensityd(BatchTransform):
     """Vary the contrast, brightness, tone curve and noise of a normalised `image`, and the balance of its channels."""
 
     def __init__(self, strength: float, prob: float = 0.7) -> None:
         self.strength, self.prob = strength, prob
 
-    def __call__(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def transform(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
         image = batch["image"]
         count, channels = image.shape[:2]
         amounts = (_uniform(4, count, 1) + 0.3 * _uniform(4, count, channels)) * self.strength

@@ -1,19 +1,45 @@
-"""Dice plus cross-entropy, with deep supervision."""
+"""Deep supervision for any loss, and Dice plus cross-entropy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from monai.losses import DeepSupervisionLoss
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from monai_convformer.utils.distributed import sum_over_ranks
 
 
-class DeepDiceCELoss(nn.Module):
-    """Soft Dice of the foreground classes plus cross-entropy, in float32 whatever the logits' type.
+def scales(logits: Tensor | Sequence[Tensor], label: Tensor) -> Sequence[Tensor]:
+    """A network's outputs, finest first. MONAI's DynUNet stacks them."""
+    if isinstance(logits, Tensor):
+        return logits.unbind(1) if logits.dim() > label.dim() else [logits]
+    return logits
 
-    Given a list of logits, finest first, each counts half as much as the one before. With `batch`, Dice pools the
-    samples of all ranks, which steadies it where most patches lack most classes.
+
+def over_scales(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor | Sequence[Tensor], label: Tensor) -> Tensor:
+    """The mean of `loss` over the outputs, in float32, where each counts half as much as the finer one before it."""
+    losses, weights = [], []
+    for level, scale in enumerate(scales(logits, label)):
+        target = label if scale.shape[2:] == label.shape[2:] else F.interpolate(label.float(), scale.shape[2:])
+        weights.append(0.5**level)
+        losses.append(weights[-1] * loss(scale.float(), target))
+    return torch.stack(losses).sum() / sum(weights)
+
+
+def for_deep_supervision(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Any loss, as one that takes all of a network's outputs."""
+    if isinstance(loss, DeepDiceCELoss):
+        return loss
+    if isinstance(loss, DeepSupervisionLoss):
+        return lambda logits, label: loss([*scales(logits, label)], label.float())
+    return lambda logits, label: over_scales(loss, logits, label.float())
+
+
+class DeepDiceCELoss(nn.Module):
+    """Soft Dice of the foreground classes plus cross-entropy, over all of a network's outputs.
+
+    With `batch`, Dice pools the samples of all ranks, which steadies it where most patches lack most classes.
     """
 
     def __init__(self, batch: bool = False, smooth: float = 1.0) -> None:
@@ -21,17 +47,11 @@ class DeepDiceCELoss(nn.Module):
         self.batch, self.smooth = batch, smooth
 
     def forward(self, logits: Tensor | Sequence[Tensor], label: Tensor) -> Tensor:
-        if isinstance(logits, Tensor):  # MONAI's DynUNet stacks its outputs
-            logits = logits.unbind(1) if logits.dim() > label.dim() else [logits]
-        weights = [0.5**level for level in range(len(logits))]
-        losses = [weight * self._one_scale(scale, label) for weight, scale in zip(weights, logits, strict=True)]
-        return torch.stack(losses).sum() / sum(weights)
+        return over_scales(self._one_scale, logits, label)
 
     def _one_scale(self, logits: Tensor, label: Tensor) -> Tensor:
-        if logits.shape[2:] != label.shape[2:]:
-            label = F.interpolate(label.float(), logits.shape[2:])
         # Classes go outermost: a softmax over a short innermost axis does not vectorise.
-        log_p = logits.flatten(2).float().contiguous().log_softmax(dim=1)
+        log_p = logits.flatten(2).contiguous().log_softmax(dim=1)
         target = (label.flatten(2) == torch.arange(log_p.shape[1], device=label.device)[:, None]).float()
         cross_entropy = -(log_p * target).sum() / label.numel()
         p, target = log_p[:, 1:].exp(), target[:, 1:]

@@ -1,7 +1,5 @@
 """A training step's use of main memory."""
 
-import ctypes
-import platform
 from collections.abc import Sequence
 from copy import deepcopy
 from math import prod
@@ -31,11 +29,3 @@ def step_bytes(network: nn.Module, batch_shape: Sequence[int]) -> int:
     probe = [2, batch_shape[1], *(min(side, PROBE_SIDE) for side in batch_shape[2:])]
     activations = saved_bytes(deepcopy(network).train(), torch.zeros(probe)) * prod(batch_shape) // prod(probe)
     return activations + 3 * sum(parameter.nbytes for parameter in network.parameters())
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse freed tensors. By default it returns them to the system, and every step faults them in again."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_max = -1, -4  # from malloc.h
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_max, 0)

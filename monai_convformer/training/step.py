@@ -1,6 +1,7 @@
 """One update of the weights."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from monai_convformer.networks import ConvFormer
-from monai_convformer.training.loss import DeepDiceCELoss
+from monai_convformer.training.loss import DeepDiceCELoss, for_deep_supervision, scales
 from monai_convformer.training.precision import autocast, half_type
 from monai_convformer.training.replay import Replay
 from monai_convformer.training.shared_norm import share_statistics
@@ -38,23 +39,24 @@ class TrainingStep:
         self.scaler = torch.amp.GradScaler(enabled=self.dtype == torch.float16)
         self.statistics = [buffer for buffer in network.buffers() if buffer.is_floating_point()]
         self.backup = [buffer.clone() for buffer in self.statistics]
-        if self.parameters[0].is_cuda and not torch.are_deterministic_algorithms_enabled():
-            torch.backends.cudnn.benchmark = True  # every patch has one shape, so the search is paid once
+        self.logits: Tensor | None = None  # the finest output of the latest step
         self.gradients: Callable[..., list[Tensor]] = self._gradients
         if replay and _is_replayable(network, loss_function):
             self.gradients = Replay(self._gradients)
         if is_distributed():
             idle_heads = not getattr(network, "deep_supervision", True)
             network = DistributedDataParallel(share_statistics(network), find_unused_parameters=idle_heads)
-        self.network, self.loss_function, self.inferer = network.train(), loss_function, inferer
+        self.network, self.loss_function, self.inferer = network.train(), for_deep_supervision(loss_function), inferer
         if compile:
             self.network = torch.compile(network, dynamic=False)  # type: ignore[assignment]
-            self.loss_function = torch.compile(loss_function, dynamic=False)
+            self.loss_function = torch.compile(self.loss_function, dynamic=False)
 
     def __call__(self, image: Tensor, label: Tensor) -> float | None:
         """The loss, or None where a gradient was not finite and the network was left as it was."""
         _copy(self.backup, self.statistics)
-        loss, *gradients = self.gradients(image, label)
+        self.logits = None
+        with _searching_algorithms():
+            loss, self.logits, *gradients = self.gradients(image, label)
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
         self.scaler.unscale_(self.optimizer)
@@ -68,14 +70,25 @@ class TrainingStep:
         return value if finite else None
 
     def _gradients(self, image: Tensor, label: Tensor) -> list[Any]:
-        """The loss, then each parameter's gradient."""
+        """The loss and the finest logits, then each parameter's gradient."""
         for parameter in self.parameters:
             parameter.grad = None
         with autocast(self.dtype):
             logits = self.inferer(image, self.network)
         loss = self.loss_function(logits, label)
         self.scaler.scale(loss).backward()
-        return [loss.detach(), *(parameter.grad for parameter in self.parameters)]
+        return [loss.detach(), scales(logits, label)[0].detach(), *(parameter.grad for parameter in self.parameters)]
+
+
+@contextmanager
+def _searching_algorithms() -> Iterator[None]:
+    """Every patch has one shape, so cuDNN's search is paid once."""
+    before = torch.backends.cudnn.benchmark
+    torch.backends.cudnn.benchmark = before or not torch.are_deterministic_algorithms_enabled()
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def _is_replayable(network: nn.Module, loss_function: Callable[..., Tensor]) -> bool:

@@ -24,6 +24,11 @@ def join_ranks(device: torch.device) -> None:
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
 
 
+def refuse_lone_rank() -> None:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not is_distributed():
+        raise UserError("Under torchrun, add configs/multi_gpu_train.json to the list in --config_file.")
+
+
 def leave_ranks() -> None:
     if is_distributed():
         dist.barrier()

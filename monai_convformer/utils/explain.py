@@ -1,6 +1,7 @@
 """Ending a process on a few lines, where the user can do something about the error."""
 
 import inspect
+import pydoc
 import re
 import sys
 from types import TracebackType
@@ -34,11 +35,18 @@ def _message(error: BaseException) -> str | None:
         return "There is too little memory. Lower patch, or raise spacing, in a task file."
     if isinstance(cause, OSError) or "Cannot locate class" in str(cause):
         return str(cause)
-    # MONAI's `instantiate` caught the error, and its frame holds what it was building.
-    component = cause.__traceback__.tb_frame.f_locals.get("component") if cause.__traceback__ else None
+    component = _being_built(error)
     if not hasattr(component, "__name__") or not isinstance(cause, TypeError | ValueError):
         return None
     return _complaint(component, cause)
+
+
+def _being_built(error: BaseException) -> Any:
+    """The component that MONAI names in the error that it wrapped round the cause."""
+    while error.__cause__ and error.__cause__.__cause__:
+        error = error.__cause__
+    named = re.match(r"Failed to instantiate component '([\w.]+)'", str(error))
+    return pydoc.locate(named[1]) if named else None
 
 
 def _complaint(component: Any, error: Exception) -> str | None:

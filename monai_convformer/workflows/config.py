@@ -1,74 +1,193 @@
-"""What MONAI's bundle runner leaves out: the bundle's location, a check of the overrides, and a record of them."""
+"""The config that MONAI is running: its options, a check of its overrides, and the model that it is about."""
 
 import inspect
 import json
-import logging
-import os
 import re
-import sys
 from collections.abc import Iterator
-from types import FrameType
-from typing import Any
+from typing import Any, Self, TypeVar
 
-from monai.bundle import ConfigWorkflow
+from monai.bundle import ConfigParser, ConfigWorkflow
 
 from monai_convformer.data.task import Task
+from monai_convformer.options import ModelOptions, Options, TrainOptions
+from monai_convformer.trained.locations import stock_config
+from monai_convformer.trained.model import TrainedModel
+from monai_convformer.trained.record import HOLDS_MODEL, for_images_alone
+from monai_convformer.trained.upgrade import current_parts, current_workflow
 from monai_convformer.utils.errors import UserError, did_you_mean
-from monai_convformer.utils.explain import explain
+from monai_convformer.utils.process import act_as_command, is_bundle_command
+from monai_convformer.utils.storage import check_format
+from monai_convformer.utils.validation import checked
 
+Declared = TypeVar("Declared", bound=Options)
+
+FORMAT_VERSION = 2
 LITERALS = {"true": True, "false": False, "null": None}
 PATH = re.compile(r"""(^|['"])(/|~|[A-Za-z]:[/\\]|\\\\)""")  # absolute, also within an expression
-ENTRY_POINTS = {"imports", "bundle_root", "training", "run", "initialize", "finalize", "save_execute_config"}
-ENTRY_POINTS |= {"url"}  # `monai.bundle.load` passes the arguments of its download on
+UNREFERENCED = {"imports", "bundle_root", "training", "run", "initialize", "finalize", "format_version", HOLDS_MODEL}
+UNREFERENCED |= {"_desc_", "save_execute_config", "url"}  # `monai.bundle.load` passes its download's arguments on
+VALIDATIONS = 10  # about so many in a round, however many epochs it has
 
 
 def prepare() -> None:
     """The first line of each config's `initialize`."""
-    sys.excepthook = explain
-    if int(os.environ.get("RANK", 0)):
-        logging.getLogger("monai_convformer").setLevel(logging.WARNING)
-    if workflow := running_workflow():
-        parser = workflow.parser
-        _refuse_unused(parser.get(), ENTRY_POINTS | {workflow.init_id, workflow.run_id, workflow.final_id})
+    if is_bundle_command():
+        act_as_command()
+    Config.running().prepare()
+
+
+class Config:
+    """A parser, with the workflow that runs it if there is one. Configs hand it on to their parts as `@config`."""
+
+    def __init__(self, parser: ConfigParser, workflow: ConfigWorkflow | None = None) -> None:
+        self.parser, self.workflow = parser, workflow
+
+    @classmethod
+    def running(cls) -> Self:
+        """The config that is being evaluated. MONAI gives an expression no handle on it but the call stack."""
+        frame, parser = inspect.currentframe(), None
+        while frame := frame and frame.f_back:
+            owner = frame.f_locals.get("self")
+            if isinstance(owner, ConfigWorkflow) and owner.parser is parser:
+                return cls(owner.parser, owner)
+            if isinstance(owner, ConfigParser) and parser is None:
+                parser = owner
+        if parser is None:
+            raise RuntimeError("No config is being evaluated.")
+        return cls(parser)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.parser.get_parsed_content(name)
+
+    def options(self, declared: type[Declared]) -> Declared:
+        """Each option is a top-level id, which an override adds."""
+        return checked(
+            declared, {name: self[name] for name in declared.model_fields if name in self.parser.get()}, "--"
+        )
+
+    def with_values(self, **values: Any) -> "Config":
+        return Config(ConfigParser(self.parser.get() | values))
+
+    def plain(self) -> dict[str, Any]:
+        """The merged config with its overrides, as plain JSON and without any path to the user's files."""
+        config = {key: value for key, value in self.parser.get().items() if key != "_meta_"}
+        return _without_paths(json.loads(json.dumps(config, default=str)))
+
+    def resolved(self, name: str) -> dict[str, Any]:
+        """The component `name`, with each argument as the plain value that it was given."""
+        if not isinstance(self.parser[name], dict):
+            raise UserError(f"The config's {name} must be a component with a _target_, so that the run can record it.")
+        try:
+            return json.loads(json.dumps({key: self[f"{name}#{key}"] for key in self.parser[name]}))
+        except TypeError as error:
+            raise UserError(
+                f"The arguments of {name} must be plain values, so that the run can record them."
+            ) from error
+
+    def prepare(self) -> None:
+        """Bring the config to today's form, refuse what is mistyped, and point it at the model that is meant."""
+        parser, root = self.parser, self.workflow and self.workflow.config_root_path.resolve()
+        check_format(parser.get("format_version"), FORMAT_VERSION, root or "The config")
+        config = current_parts(parser.get())
+        parser[""] = config if "format_version" in config else current_workflow(config, self._stock())
         for key, value in list(_leaves(parser.get())):
             if isinstance(value, str) and value.lower() in LITERALS:  # the command line takes `false` for text
                 parser[key] = LITERALS[value.lower()]
-        if parser["bundle_root"] == "." and workflow.config_root_path.resolve().name == "configs":
-            parser["bundle_root"] = workflow.config_root_path.resolve().parent
+        if parser["bundle_root"] == "." and root and root.name == "configs":
+            parser["bundle_root"] = root.parent
+        options = self["options"]
+        defaults = {name: field.default for name, field in type(options).model_fields.items()}
+        self._refuse_unused(UNREFERENCED | defaults.keys())
+        parser[""] = defaults | parser.get()  # so that overrides can refer to any option
+        parser["preprocessing"] = for_images_alone(parser["preprocessing"])
+        if isinstance(options, TrainOptions):
+            self._prepare_training(options)
+        else:
+            self._prepare_prediction(options)
         parser.parse(reset=True)
 
+    def _prepare_prediction(self, options: ModelOptions) -> None:
+        if options.model:
+            self._adopt(TrainedModel(options.model[0]), self._stock()["network_def"])
+        else:
+            self._adopt(self._own_model(), None if self.parser.get(HOLDS_MODEL) else self._stock()["network_def"])
 
-def running_workflow() -> ConfigWorkflow | None:
-    """The workflow whose config is being evaluated. MONAI gives an expression no handle on it but the call stack."""
-    owners = (frame.f_locals.get("self") for frame in callers())
-    return next((owner for owner in owners if isinstance(owner, ConfigWorkflow)), None)
+    def _prepare_training(self, options: TrainOptions) -> None:
+        """train.json plans a new model, except for MONAI Label's list of cases and for `monai.bundle.load`."""
+        is_round = isinstance(self.parser.get("train#dataset#data"), list)
+        if is_round or (self.workflow and self.workflow.workflow_type and not options.changed):
+            self._adopt(self._own_model())
+        elif self.parser.get(HOLDS_MODEL):
+            self._swap_network(self._own_model().record.config.get("network_def", self._stock()["network_def"]))
+        if is_round:
+            self.parser.update(self._round())
 
+    def _adopt(self, model: TrainedModel, network_def: dict[str, Any] | None = None) -> None:
+        """Take the network and the preprocessing that `model` was trained with. Overrides of the network stay."""
+        wanted, unedited = model.record.entries, [self._stock()["preprocessing"]]
+        if self.parser.get(HOLDS_MODEL):
+            unedited.append(self._own_model().record.entries["preprocessing"])
+        if self.parser["preprocessing"] in unedited:
+            self.parser["preprocessing"] = wanted["preprocessing"]
+        elif model.record.preprocessing and self.parser["preprocessing"] != wanted["preprocessing"]:
+            raise UserError(f"{model.folder} was trained with its own preprocessing: use the configs in that folder.")
+        self._swap_network(network_def or wanted["network_def"])
+        self.parser[HOLDS_MODEL] = network_def is None
 
-def callers() -> Iterator[FrameType]:
-    frame = inspect.currentframe()
-    frame = frame and frame.f_back
-    while frame:
-        yield frame
-        frame = frame.f_back
+    def _swap_network(self, after: dict[str, Any]) -> None:
+        now, holds_model = self.parser["network_def"], self.parser.get(HOLDS_MODEL)
+        before = self._own_model().record.network_def if holds_model else self._stock()["network_def"]
+        if isinstance(now, dict) and now.get("_target_") == before["_target_"]:  # or else it was replaced whole
+            self.parser["network_def"] = after | {key: value for key, value in now.items() if value != before.get(key)}
+        self.parser[HOLDS_MODEL] = False
 
+    def _own_model(self) -> TrainedModel:
+        return TrainedModel(None, self.parser["bundle_root"])
 
-def running_config() -> dict[str, Any]:
-    """The merged config with its overrides, as plain JSON and without any path to the user's files."""
-    workflow = running_workflow()
-    config = {key: value for key, value in workflow.parser.get().items() if key != "_meta_"} if workflow else {}
-    return _without_paths(json.loads(json.dumps(config, default=str)))
+    def _stock(self) -> dict[str, Any]:
+        ids = self.parser.get()
+        return stock_config("train" if "this_run" in ids else "inference" if "masks" in ids else "evaluate")
 
+    def _round(self) -> dict[str, Any]:
+        """The overrides that fine-tune the bundle's model on the cases that were handed over."""
+        parser = self.parser
+        handlers, val, epochs = map(parser.get, ("train#handlers", "validate#dataset#data", "train#trainer#max_epochs"))
+        # MONAI Label's loader would pass over weights that do not fit. The round loads the same file strictly.
+        loaders = [one for one in handlers if isinstance(one, dict) and one.get("_target_") == "CheckpointLoader"]
+        return {
+            "this_run": parser["this_run"]
+            | {
+                "_target_": "monai_convformer.workflows.Round",
+                "bundle_root": "@bundle_root",
+                "train": parser["train#dataset#data"],
+                "val": val if isinstance(val, list) else [],
+                "epochs": epochs,
+                "weights": loaders[0]["load_path"] if loaders else None,
+            },
+            "plan": "$@this_run.plan",
+            "train#dataset#data": "$@this_run.train_data",
+            "validate#dataset#data": "$@this_run.val_data",
+            "train#handlers": [one for one in handlers if one not in loaders],
+            "val_interval": max(1, epochs // VALIDATIONS) if isinstance(epochs, int) else 1,
+            "run": [*parser["run"], "$@this_run.publish()"],
+        }
 
-def resolved_component(name: str) -> dict[str, Any]:
-    """The running config's component `name`, with each argument as the plain value that it was given."""
-    workflow = running_workflow()
-    if workflow is None or not isinstance(workflow.parser[name], dict):
-        raise UserError(f"The config's {name} must be a component with a _target_, so that the run can record it.")
-    values = {key: workflow.parser.get_parsed_content(f"{name}#{key}") for key in workflow.parser[name]}
-    try:
-        return json.loads(json.dumps(values))
-    except TypeError as error:
-        raise UserError(f"The arguments of {name} must be plain values, so that the run can record them.") from error
+    def _refuse_unused(self, known: set[str]) -> None:
+        """A value that nothing refers to is a mistyped option."""
+        config, workflow = self.parser.get(), self.workflow
+        text = " ".join(value.replace("::", "#") for _, value in _leaves(config) if isinstance(value, str))
+        used = known | set(re.findall(r"[@%]([\w#]+)", text))
+        used |= {workflow.init_id, workflow.run_id, workflow.final_id} if workflow else set()
+        inner = {
+            f"{name}#{key}": value for name in ("train", "validate") for key, value in config.get(name, {}).items()
+        }
+        for key, value in (config | inner).items():
+            is_value = not isinstance(value, dict) and not str(value).lstrip("['\"").startswith(("$", "@"))
+            if is_value and not any(name == key or name.startswith(f"{key}#") for name in used):
+                hint = did_you_mean(f"--{key}", (f"--{name}" for name in used))
+                if key in Task.model_fields and "task" in used:
+                    hint = " Set it in a task file, and give that as --task."
+                raise UserError(f"--{key}: there is no such option.{hint}")
 
 
 def _without_paths(value: Any, key: str = "") -> Any:
@@ -89,17 +208,3 @@ def _leaves(config: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield from _leaves(value, f"{prefix}#{key}" if prefix else str(key))
     else:
         yield prefix, config
-
-
-def _refuse_unused(config: dict[str, Any], entry_points: set[str]) -> None:
-    """A value that nothing refers to is a mistyped option."""
-    text = " ".join(value.replace("::", "#") for _, value in _leaves(config) if isinstance(value, str))
-    used = entry_points | set(re.findall(r"[@%]([\w#]+)", text))
-    sections = {f"{name}#{key}": value for name in ("train", "validate") for key, value in config.get(name, {}).items()}
-    for key, value in (config | sections).items():
-        is_value = not isinstance(value, dict) and not str(value).lstrip("['\"").startswith(("$", "@"))
-        if is_value and not any(name == key or name.startswith(f"{key}#") for name in used):
-            hint = did_you_mean(f"--{key}", (f"--{name}" for name in used))
-            if key in Task.model_fields and "task" in used:
-                hint = " Set it in a task file, and give that as --task."
-            raise UserError(f"--{key}: there is no such option.{hint}")

@@ -1,22 +1,26 @@
-"""From a dataset's folder to a task, a split, and every problem found on the way."""
+"""From a dataset's folder to a task, a split, the cases to score, and every problem found on the way."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.layouts import Case, Listing, find_dataset
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.phantom import write_phantom
-from monai_convformer.data.planning import choose_preset, describe, plan
+from monai_convformer.data.planning import choose_preset, describe, label_conflicts, plan
 from monai_convformer.data.splits import Split, split_cases, without_leaks
 from monai_convformer.data.survey import Facts, survey
 from monai_convformer.data.task import Task, read_choices
-from monai_convformer.data.transforms import LoadScand, ToWorkingGridd, class_map
+from monai_convformer.data.transforms import LoadScand, ToWorkingGridd
+from monai_convformer.options import DatasetOptions, EvaluateOptions, PlanOptions
 from monai_convformer.trained.locations import shipped_tasks
+from monai_convformer.trained.model import TrainedModel
+from monai_convformer.utils.distributed import from_first_rank
 from monai_convformer.utils.errors import MOST_SHOWN, UserError, did_you_mean, refuse
-from monai_convformer.workflows.options import Options, TrainOptions
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +39,7 @@ class Study:
         return f"  cases    {counts}\n{describe(self.task)}"
 
 
-def list_dataset(options: Options) -> Listing:
+def list_dataset(options: DatasetOptions) -> Listing:
     """The dataset in `dataset_dir` or, without one, the phantom."""
     if options.dataset_dir is None:
         logger.info("No --dataset_dir was given: using the built-in heart phantom.")
@@ -49,7 +53,7 @@ def as_data(case: Case, labels_key: str = "label") -> dict[str, Any]:
     return {"name": case.name, "image": case.images, labels_key: case.labels}
 
 
-def typed_choices(options: TrainOptions) -> dict[str, Any]:
+def typed_choices(options: PlanOptions) -> dict[str, Any]:
     """The task's keys that the user set, in a task file or as options."""
     typed = options.model_dump(include={"preset", "variant"}, exclude_none=True)
     if options.task is None:
@@ -73,7 +77,7 @@ def layout_choices(listing: Listing) -> dict[str, Any]:
 
 
 def study(
-    options: TrainOptions, seed: int, fixed: Mapping[str, Any], every_problem: bool = False, base: Task | None = None
+    options: PlanOptions, seed: int, fixed: Mapping[str, Any], every_problem: bool = False, base: Task | None = None
 ) -> Study:
     """Plan the task around the `fixed` keys and the network of `base`, the task of a model to fine-tune.
 
@@ -116,7 +120,8 @@ def study(
         load, resample = LoadScand(task), ToWorkingGridd(task)
         problems += map_cases(lambda case: resample(load(as_data(case, "reference")))["grid"], cases, "Checking")[1]
     else:
-        problems += map_cases(lambda case: class_map(facts[case.name].labels(case.labels[0]), task), cases, "")[1]
+        space = LabelSpace(task)
+        problems += map_cases(lambda case: space.encode(facts[case.name].labels(case.labels[0])), cases, "")[1]
     refuse(problems, most)
     return Study(task, split, facts)
 
@@ -133,3 +138,31 @@ def _plan_for_network(base: Task, choices: dict[str, Any], planner: Callable[[di
             )
         choices = choices | {"slice_axis": 2 if base.spatial_dims == 2 else None}
     return planner(base.model_dump(include={"strides", "kernels"}) | choices)
+
+
+def held_out_cases(options: EvaluateOptions, model: TrainedModel) -> list[dict[str, Any]]:
+    """The labelled test split or, without one, the whole dataset; either way less what the model was trained on."""
+    if options.dataset_dir is None and not model.record.phantom:
+        raise UserError("Give --dataset_dir: the labelled dataset to score.")
+    return from_first_rank(lambda: unseen_cases(list_dataset(options), model, options.cache))
+
+
+def unseen_cases(listing: Listing, model: TrainedModel, cache: Path) -> list[dict[str, Any]]:
+    refuse([*listing.problems, *label_conflicts(model.task.labels, listing)])
+    cases = cases_to_score(listing)
+    facts, problems = survey(cases, cache)
+    refuse(problems)
+    learned, watched = model.learned, model.choosers
+    unseen = [case for case in cases if facts[case.name].pixels not in learned]
+    if not unseen:
+        raise UserError(f"{listing.root}: the model was trained on all of these cases, so none can be scored.")
+    logger.info(f"Scoring {len(unseen)} cases, and leaving out {len(cases) - len(unseen)} that were trained on.")
+    return [as_scored(case) | {"validated": facts[case.name].pixels in watched} for case in unseen]
+
+
+def cases_to_score(listing: Listing) -> Sequence[Case]:
+    return [case for case in listing.cases if case.split == "test"] or listing.cases
+
+
+def as_scored(case: Case) -> dict[str, Any]:
+    return as_data(case, "reference") | {"patient": case.group}

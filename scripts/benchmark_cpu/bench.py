@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from monai_convformer.ops.runtime import cpu
-from monai_convformer.training.memory import keep_freed_memory
+from monai_convformer.utils.process import keep_freed_memory
 from scripts.timing import Timing, measure
 
 Result = TypeVar("Result")

@@ -11,14 +11,15 @@ from monai.bundle import ConfigParser, run
 from monai_convformer.data.task import read_task
 from monai_convformer.trained.locations import OWN_BUNDLE, RECORD, TASK, WEIGHTS
 from monai_convformer.trained.record import read_record
+from monai_convformer.trained.upgrade import RECIPE
 from monai_convformer.training import DeepDiceCELoss, TrainingStep, make_optimizer
-from monai_convformer.training.memory import keep_freed_memory
 from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.process import keep_freed_memory
 from monai_convformer.utils.storage import files_digest, read_json
 from monai_convformer.workflows import build_network, train_options
 from monai_convformer.workflows.dataset import study, typed_choices
 from monai_convformer.workflows.infer.scores import METRICS
-from monai_convformer.workflows.train.run import SHAPE_WEIGHTS, _data_fields
+from monai_convformer.workflows.train.run import _data_fields
 from scripts.timing import measure
 
 TRAIN, EVALUATE = (OWN_BUNDLE / "configs" / name for name in ("train.json", "evaluate.json"))
@@ -83,5 +84,5 @@ class Trial:
         return [
             *(name for name, value in wanted.items() if getattr(record, name) != value),
             *(f"the task's {key}" for key, value in self.plan.task if getattr(task, key) != value),
-            *(name for name in SHAPE_WEIGHTS if then.get(name) != now.get(name)),
+            *(name for name in RECIPE if then.get(name) != now.get(name)),
         ]

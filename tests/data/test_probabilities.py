@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from monai_convformer.data import grid as grids
 from monai_convformer.data.files import Scan
 from monai_convformer.data.grid import Grid, resize
+from tests.workflows.support import label_space
 
 
 def random_grid(random, dims, spacing):
@@ -24,11 +25,15 @@ def random_grid(random, dims, spacing):
 def test_the_likeliest_class_is_the_masks(seed):
     scan, grid = random_grid(np.random.default_rng(seed), dims=2 + seed % 2, spacing=1.2)
     logits = torch.randn(4, *grid.shape, generator=torch.Generator().manual_seed(seed))
-    probabilities = grid.probabilities_to_scan(logits)
+    probabilities = grid.probabilities_to_scan(logits, label_space(len(logits)))
     assert probabilities.shape == (4, *scan.shape)
     np.testing.assert_allclose(probabilities.sum(axis=0), 1, atol=1e-5)
-    np.testing.assert_array_equal(probabilities.argmax(axis=0), grid.logits_to_scan(logits)[0])
-    likeliest = grid.probabilities_to_scan(logits, lambda plane: plane.amax(0, keepdim=True).half())
+    np.testing.assert_array_equal(
+        probabilities.argmax(axis=0), grid.logits_to_scan(logits, label_space(len(logits)))[0]
+    )
+    likeliest = grid.probabilities_to_scan(
+        logits, label_space(len(logits)), lambda plane: plane.amax(0, keepdim=True).half()
+    )
     np.testing.assert_array_equal(likeliest[0], probabilities.max(axis=0).astype(np.float16))
 
 
@@ -36,7 +41,9 @@ def test_probabilities_are_the_softmax_of_interpolated_logits():
     _, grid = random_grid(np.random.default_rng(0), dims=3, spacing=2.5)
     logits = torch.randn(3, *grid.shape, generator=torch.Generator().manual_seed(0))
     expected = F.interpolate(logits[None], grid.scan_shape, mode="trilinear")[0].softmax(0)
-    np.testing.assert_allclose(grid.axes.apply(grid.probabilities_to_scan(logits)), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        grid.axes.apply(grid.probabilities_to_scan(logits, label_space(len(logits)))), expected, atol=1e-5
+    )
 
 
 @pytest.mark.parametrize("seed", range(12))

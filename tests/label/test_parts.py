@@ -9,7 +9,7 @@ from monai_convformer.data.files import read_scan
 from monai_convformer.label import ForMonaiLabeld
 from monai_convformer.label.serve import write_app
 from monai_convformer.label.uncertainty import uncertainty
-from tests.workflows.support import ROOT, contents, failure
+from tests.workflows.support import ROOT, contents, failure, label_space
 
 
 @pytest.mark.parametrize("shape", [(5, 4, 3), (5, 4, 1), (5, 1, 3), (1, 4, 3), (5, 4)])
@@ -18,20 +18,20 @@ def test_a_result_has_its_files_shape_and_affine(shape, tmp_path):
     affine = np.array([[0, -2, 0, 9], [0, 0, 3, 8], [1.5, 0, 0, 7], [0, 0, 0, 1]])
     nib.save(nib.Nifti1Image(values, affine), tmp_path / "scan.nii")
     scan = read_scan(tmp_path / "scan.nii")
-    result = ForMonaiLabeld()({"scan": scan, "pred": scan.array})
+    result = ForMonaiLabeld()({"scan": scan, "pred": scan.array, "label_space": label_space(60)})
     np.testing.assert_array_equal(result["pred"][0], np.atleast_3d(values))
     np.testing.assert_allclose(result["image_meta_dict"]["original_affine"], affine)
 
 
 def test_uncertainty_follows_the_doubt_and_not_the_size():
-    def logits(side, margin):
+    def chances(side, margin):
         inside = torch.full((64, 64), -20.0)
         inside[:side, :side] = margin
-        return torch.stack([torch.zeros(64, 64), inside])
+        return torch.stack([torch.zeros(64, 64), inside]).softmax(0)
 
-    assert uncertainty(logits(0, 0)) == pytest.approx(0, abs=1e-4)
-    assert uncertainty(logits(16, 20)) < uncertainty(logits(16, 2)) < uncertainty(logits(16, 0.2))
-    assert uncertainty(logits(16, 1)) == pytest.approx(uncertainty(logits(48, 1)), abs=1e-3)
+    assert uncertainty(chances(0, 0)) == pytest.approx(0, abs=1e-4)
+    assert uncertainty(chances(16, 20)) < uncertainty(chances(16, 2)) < uncertainty(chances(16, 0.2))
+    assert uncertainty(chances(16, 1)) == pytest.approx(uncertainty(chances(48, 1)), abs=1e-3)
 
 
 def test_a_served_copy_keeps_its_fine_tuning_and_is_never_taken_for_another_model(tmp_path):

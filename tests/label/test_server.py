@@ -189,4 +189,4 @@ def test_our_app_on_pictures(tmp_path):
         assert refusal(client.infer, "case3", model_filename="mdoel.pt")[0] == 422
 
         torch.save({f"module.{name}": tensor for name, tensor in weights(served).items()}, served / "models/model.pt")
-        assert refusal(client.infer, "case3")[0] == 500
+        assert refusal(client.infer, "case3")[0] == 422

@@ -10,7 +10,7 @@ from monai_convformer import ConvFormer
 from monai_convformer.trained.write import copy_bundle
 from monai_convformer.training import DeepDiceCELoss, TrainingStep
 from monai_convformer.utils.distributed import from_first_rank, join_ranks, leave_ranks, rank
-from monai_convformer.workflows.infer import evaluator
+from monai_convformer.workflows.infer import predictor
 from monai_convformer.workflows.train import saver
 from tests.workflows.support import ARCHITECTURE, CONFIGS, at, failure, read, terminate
 from tests.workflows.test_rounds import handed
@@ -35,7 +35,7 @@ def main(folder):
         run(config_file=configs, **job)
 
     def watch(trainer):
-        seen["batch"], seen["steps"] = trainer.state.batch["image"], trainer.state.iteration
+        seen["batch"], seen["steps"] = trainer.state.batch[0]["image"], trainer.state.iteration
         seen["network"] = trainer.network.state_dict()
 
     def counting(module, name):
@@ -57,7 +57,7 @@ def main(folder):
     cases = handed(Path(read(folder / "options.json")["dataset_dir"]))
     configs = [str(folder / "served/configs" / name) for name in ("train.json", "multi_gpu_train.json")]
     run(config_file=configs, device="cpu", iterations=2, finalize=[], **{"train#dataset#data": cases})
-    counting(evaluator, "predict")
+    counting(predictor, "predict")
     counting(saver, "save_state")
     lone = {"task": str(folder / "lone.json"), "val_interval": 100}
     train("minutes", iterations=None, minutes=0.02, **lone, **at(bool, watch))

@@ -16,6 +16,8 @@ from ignite.engine import Events
 from monai.bundle import run
 from PIL import Image
 
+from monai_convformer.data.label_space import LabelSpace
+from monai_convformer.data.task import read_task
 from monai_convformer.utils.errors import user_error
 
 ROOT = Path(__file__).parents[2]
@@ -57,6 +59,11 @@ def write_task(path, **keys):
     small = {"architecture": ARCHITECTURE, "batch_size": 2, "validation_fraction": 0.25, "learning_rate": 0.02}
     path.write_text(json.dumps(small | keys))
     return path
+
+
+def label_space(count):
+    labels = {f"class {index}": index for index in range(count)}
+    return LabelSpace(read_task(CONFIGS / "task.json").model_copy(update={"labels": labels}))
 
 
 def call(config, configs=CONFIGS, **options):

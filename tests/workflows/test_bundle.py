@@ -6,9 +6,7 @@ from monai.bundle import ConfigParser, ConfigWorkflow
 from monai.networks.nets import DynUNet
 from PIL import Image
 
-from monai_convformer import ConvFormer, cli, load
-from monai_convformer.commands.package import PackageOptions
-from monai_convformer.workflows import TrainOptions
+from monai_convformer import cli, load
 from tests.workflows.support import (
     CONFIGS,
     ROOT,
@@ -58,11 +56,6 @@ def test_a_run_records_how_it_was_made_and_no_path(train, trained, dataset, tmp_
     assert any(name.parts[0] == "logs" for name in files)
     for place in (tmp_path_factory.getbasetemp(), ROOT):
         assert not [name for name, content in files.items() if bytes(place) in content]
-
-
-def test_the_short_name_resolves():
-    network = {"_target_": "ConvFormer", "spatial_dims": 2, "in_channels": 1, "out_channels": 2, "preset": "tiny"}
-    assert isinstance(ConfigParser({"network": network}).get_parsed_content("network"), ConvFormer)
 
 
 def test_the_weights_are_a_bare_state_dict(trained):
@@ -135,19 +128,12 @@ def test_the_short_commands_run_the_same_workflows_quietly(options, trained, dat
     assert all(line.startswith("Predicting") for line in result.stderr.splitlines() if line)
 
 
-@pytest.mark.parametrize(
-    ("command", "known"),
-    [
-        *((command, read(CONFIGS / config).keys()) for command, config in cli.CONFIGS.items()),
-        ("check", TrainOptions.model_fields.keys()),
-        ("package", PackageOptions.model_fields.keys()),
-    ],
-)
-def test_help_lists_only_options_that_exist(command, known, capsys):
+@pytest.mark.parametrize("command", cli.COMMANDS)
+def test_help_lists_every_option(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])
     listed = {word[2:] for word in capsys.readouterr().out.split() if word.startswith("--") and word[2:].isidentifier()}
-    assert {"device"} < listed - {"help"} <= known
+    assert listed - {"help"} >= cli.COMMANDS[command][0].model_fields.keys()
 
 
 def test_the_short_command_takes_its_intervals_as_numbers(options, tmp_path):

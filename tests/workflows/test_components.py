@@ -13,8 +13,10 @@ from monai_convformer.data.components import KeepLargestd
 from monai_convformer.data.files import Scan
 from monai_convformer.data.grid import Grid
 from monai_convformer.workflows import ComponentChoice, TrainedModel
-from monai_convformer.workflows.infer import evaluator
-from tests.workflows.support import call, write_dataset, write_task
+from monai_convformer.workflows.infer import predictor
+from tests.workflows.support import call, label_space, write_dataset, write_task
+
+SPACE = label_space(3)
 
 
 def classes(*boxes):
@@ -36,8 +38,7 @@ def choice(training, validation):
             return None, self[index]
 
     def step(_, pair):
-        predicted, label = map(torch.from_numpy, pair)
-        return {"pred": torch.cat([predicted == index for index in range(3)]).float(), "label": label}
+        return [{"mask": pair[0][0], "reference": pair[1], "label_space": SPACE}]
 
     engine = Engine(step)
     engine.state.metric_details = {}
@@ -69,13 +70,13 @@ def test_only_the_largest_component_of_a_chosen_class_is_left(seed):
     logits, before = torch.tensor(scores, dtype=torch.float32), scores.argmax(axis=0)
     components, count = ndimage.label(before == 1, np.ones([3] * dims))
     largest = components == np.bincount(components.ravel())[1:].argmax() + 1
-    kept = KeepLargestd([1], "abc")({"pred": logits})["pred"]
+    kept = KeepLargestd([1], "abc")({"pred": logits, "label_space": SPACE})["pred"]
     assert count > 1
     np.testing.assert_array_equal(kept.argmax(dim=0), np.where((before == 1) & ~largest, 0, before))
     np.testing.assert_array_equal(logits.argmax(dim=0), before)
     grid = Grid.of(Scan(np.zeros((1, *[42] * dims)), np.eye(4), True, "mm", Path()), [3] * dims, None, None)
     near = np.kron(ndimage.maximum_filter(largest, 5), np.ones([3] * dims, bool))
-    assert not (grid.logits_to_scan(kept)[0][~near] == 1).any()
+    assert not (grid.logits_to_scan(kept, SPACE)[0][~near] == 1).any()
 
 
 def test_a_runs_choice_is_stored_and_applied(train, trained, tmp_path, monkeypatch):
@@ -87,8 +88,7 @@ def test_a_runs_choice_is_stored_and_applied(train, trained, tmp_path, monkeypat
 
     data = write_dataset(tmp_path / "data", count=12)
     image = data / "images/case0.png"
-    monkeypatch.setattr(evaluator, "predict", speckled)
-    monkeypatch.setattr("monai_convformer.workflows.infer.predictor.predict", lambda images, *_, **__: speckled(images))
+    monkeypatch.setattr(predictor, "predict", speckled)
     run = train(tmp_path / "run", dataset_dir=str(data), iterations=2)
     assert TrainedModel(run).largest_component == [1]
     call("inference", model=str(run), input=str(image), output_dir=str(tmp_path / "out"))

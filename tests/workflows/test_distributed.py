@@ -72,7 +72,7 @@ def test_ranks_draw_different_samples_and_end_together_with_one_network(ranks):
 def test_a_lone_validation_case_counts_once(ranks, folder):
     record = read(folder / "minutes/configs/run.json")
     assert len(record["split"]["val"]) == 1
-    assert [rank["predict"] for rank in ranks] == [1, 0]
+    assert [rank["predict"] for rank in ranks] == [2, 0]  # in validation, and for the report
     assert record["progress"]["validation_dice"] is not None
 
 

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from monai_convformer import UserError, load
-from monai_convformer.workflows.infer import evaluator
+from monai_convformer.workflows.infer import predictor
 from tests.workflows.support import call, contents, failure, read, write_dataset
 
 
@@ -39,8 +39,8 @@ def predict(trained, images, out):
 @pytest.fixture
 def predicted(monkeypatch):
     """The images that went through the network."""
-    seen, real = [], evaluator.predict
-    monkeypatch.setattr(evaluator, "predict", lambda images, *rest: seen.extend(images) or real(images, *rest))
+    seen, real = [], predictor.predict
+    monkeypatch.setattr(predictor, "predict", lambda images, *rest: seen.extend(images) or real(images, *rest))
     return seen
 
 
@@ -97,14 +97,14 @@ def test_a_bad_file_is_named_and_the_rest_are_done_once(predict, predicted, imag
     ("error", "words"), [(torch.OutOfMemoryError(), "too little memory"), (IndexError("odd"), "IndexError('odd')")]
 )
 def test_a_failed_prediction_does_not_stop_the_batch(error, words, predict, out, monkeypatch):
-    errors, real = [error, error], evaluator.predict  # for the batch, then for its first case alone
+    errors, real = [error, error], predictor.predict  # for the batch, then for its first case alone
 
     def failing(*arguments):
         if errors:
             raise errors.pop()
         return real(*arguments)
 
-    monkeypatch.setattr(evaluator, "predict", failing)
+    monkeypatch.setattr(predictor, "predict", failing)
     assert f"a.png: {'there is ' * ('memory' in words)}{words}" in failure(predict)
     assert sorted(path.name for path in out.glob("*.png")) == ["b_seg.png", "c_seg.png"]
 

@@ -1,6 +1,5 @@
 """Each mistake ends in a few lines that name it."""
 
-import sys
 from types import SimpleNamespace
 
 import psutil
@@ -9,6 +8,7 @@ import torch
 
 from monai_convformer import cli
 from monai_convformer.training import TrainingStep
+from monai_convformer.utils.explain import explain
 from monai_convformer.workflows.train import run
 from tests.workflows.support import at, bundle_command, call, failure, python, read, write_dataset
 
@@ -21,7 +21,7 @@ def last_words(capsys):
         with pytest.raises(Exception) as caught:
             function(*arguments, **options)
         capsys.readouterr()
-        sys.excepthook(caught.type, caught.value, caught.tb)
+        explain(caught.type, caught.value, caught.tb)
         return capsys.readouterr().err
 
     return last_words

@@ -13,12 +13,13 @@ import pytest
 from PIL import Image
 
 from monai_convformer import load
+from monai_convformer.commands.attention import save_attention
 from monai_convformer.commands.score import score_masks
 from monai_convformer.data.files import read_scan
 from monai_convformer.data.task import read_task
 from monai_convformer.workflows import attention
 from monai_convformer.workflows.infer.extras import sizes
-from monai_convformer.workflows.training_report import read_curves
+from monai_convformer.workflows.train.report import read_curves
 from tests.data.files.test_dicom import ct_slice
 from tests.workflows.support import at, call, contents, failure, read, terminate, write_dataset
 
@@ -215,12 +216,12 @@ def test_attention_is_drawn_for_the_chosen_voxel(volume_model, tmp_path, monkeyp
     seen, real = [], attention.record_samples
     monkeypatch.setattr(attention, "record_samples", lambda *given: seen.append(given[1:]) or real(*given))
     options = {"model": volume_model, "input": tmp_path / "a.nii", "output_dir": tmp_path / "out"}
-    attention.save_attention(**options, point=[2, 50, 10])
+    save_attention(**options, point=[2, 50, 10])
     ((patch, point),) = seen
     bright = np.argwhere(patch[0].numpy() > patch.max().item() / 2).mean(axis=0) + 0.5
     np.testing.assert_allclose(point * patch.shape[1:], bright, atol=0.5)
     assert files(tmp_path / "out") == ["a_attention.png"]
-    assert "is no index into" in failure(attention.save_attention, **options, point=[9, 0, 0])
+    assert "is no index into" in failure(save_attention, **options, point=[9, 0, 0])
 
 
 def test_attention_starts_from_the_predicted_mask(trained, data, monkeypatch):

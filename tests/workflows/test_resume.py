@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from monai_convformer import load
-from monai_convformer.workflows.infer import evaluator
+from monai_convformer.workflows.infer import evaluator, predictor
 from tests.workflows.support import (
     STEPS,
     assert_same_run,
@@ -99,14 +99,14 @@ def test_a_run_stopped_again_and_again_ends_the_same(train, refused, trained, tm
 
 
 def test_a_signal_cuts_validation_short_and_its_score_does_not_count(train, refused, trained, tmp_path, monkeypatch):
-    cases, predict = [], evaluator.predict
+    cases, predict = [], predictor.predict
 
     def signalling(*arguments):
         cases.append(terminate(None))
         return predict(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(evaluator, "predict", signalling)
+        patch.setattr(predictor, "predict", signalling)
         patch.setattr(evaluator, "voxels_at_once", lambda _: 1)  # one case at a time
         assert "Stopped by SIGTERM" in refused(tmp_path)
     record = read(tmp_path / "configs/run.json")

@@ -1,28 +1,25 @@
 """The engine that validates, evaluates and predicts."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
-import torch
 from ignite.engine import Engine, Events
-from monai.data import Dataset
-from monai.engines import SupervisedEvaluator
-from monai.networks import eval_mode
+from monai.data import Dataset, MetaTensor
+from monai.engines import IterationEvents, SupervisedEvaluator
 from monai.utils import ensure_tuple
-from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from monai_convformer.data.batches import batches
-from monai_convformer.data.components import best_classes
+from monai_convformer.data.task import Task
 from monai_convformer.metrics import dice_per_class
-from monai_convformer.training.memory import keep_freed_memory
-from monai_convformer.training.precision import autocast, half_type
-from monai_convformer.utils.distributed import from_all_ranks, rank, world_size
+from monai_convformer.utils.distributed import from_all_ranks, rank, refuse_lone_rank, world_size
 from monai_convformer.utils.errors import is_out_of_memory, root_cause, user_error
+from monai_convformer.utils.progress import progress_bar
 from monai_convformer.workflows.infer.inferer import voxels_at_once
-from monai_convformer.workflows.options import refuse_lone_rank
+from monai_convformer.workflows.infer.predictor import Case, Predictor
 
 
 @contextmanager
@@ -53,80 +50,87 @@ def case_loader(dataset: Sequence, num_workers: int = 0, **kwargs: Any) -> DataL
     return DataLoader(dataset, None, sampler=share, num_workers=num_workers, collate_fn=dict, **kwargs)  # type: ignore[arg-type]
 
 
-def predict(images: Sequence[Tensor], network: nn.Module, inferer: Callable, amp: bool) -> Sequence[Tensor]:
-    """The logits of preprocessed images of one shape."""
-    device = next(network.parameters()).device
-    batch = torch.stack(tuple(images)) if len(images) > 1 else images[0][None]
-    with eval_mode(network) if network.training else torch.no_grad(), autocast(half_type(device) if amp else None):
-        return inferer(batch.to(device), network).unbind()
-
-
 class CaseEvaluator(SupervisedEvaluator):
-    """Its output is the case's dictionary, with `error` added, or else `pred` and the working grid's `logits`.
+    """Runs a `Predictor` over cases. An iteration is one case, but the network has seen a batch of small ones by then.
 
-    An iteration is one case, but the network has seen a batch of small ones by then.
+    As MONAI's parts expect, the output is a list with a dictionary, which has `image`, `pred` and any `label`. It also
+    has the `mask` and its `reference`, which post-processing leaves alone. A case that failed has an `error` instead.
     """
 
-    def __init__(self, postprocessing: Callable = dict, averager: Callable | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        task: Task,
+        preprocessing: Callable | None = None,
+        postprocessing: Callable | None = None,
+        others: Sequence[Predictor] = (),
+        **kwargs: Any,
+    ) -> None:
         super().__init__(decollate=False, **kwargs)
-        self.postprocessing, self.averager = postprocessing, averager
+        self.predictor = Predictor(task, self.network, self.inferer, preprocessing, postprocessing, others, self.amp)
+        self.add_event_handler(Events.EPOCH_STARTED, lambda: self.set_data(self._with_logits(self.data_loader)))
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]
-        if self.state.device.type == "cpu":  # type: ignore[attr-defined]
-            keep_freed_memory()
         if self.state.epoch_length:
             return super().run(global_epoch)
         self.state.epoch = global_epoch
-        for event in (Events.STARTED, Events.EPOCH_STARTED, Events.EPOCH_COMPLETED, Events.COMPLETED):
-            self.fire_event(event)  # a rank without cases still takes part in gathering the results
+        # A rank without cases still takes part in gathering the others' results.
+        epoch = [Events.EPOCH_STARTED, Events.EPOCH_COMPLETED] * (len(self.data_loader.dataset) > 0)  # type: ignore
+        for event in (Events.STARTED, *epoch, Events.COMPLETED):
+            self.fire_event(event)
 
-    def _setup_dataloader_iter(self) -> None:
-        self._dataloader_iter = self._with_logits(self.data_loader)
-
-    def _with_logits(self, cases: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    def _with_logits(self, cases: Iterable[Case]) -> Iterator[list[Case]]:
         for batch in batches(cases, voxels_at_once(next(self.network.parameters()).device)):
             if len(batch) > 1:
                 with suppress(Exception):  # each is then tried alone, and answers for itself
-                    self._add_logits(batch)
+                    batch[:] = self.predictor.with_logits(batch)
             while batch:
-                yield batch.pop(0)
+                yield [batch.pop(0)]
 
-    def _add_logits(self, cases: Sequence[dict[str, Any]]) -> None:
-        logits = predict([case["image"] for case in cases], self.network, self.inferer, self.amp)
-        for case, one in zip(cases, self.averager(cases, logits) if self.averager else logits, strict=True):
-            case["logits"] = one
-
-    def _iteration(self, engine: Engine, batchdata: dict[str, Any]) -> dict:
-        if "error" in batchdata:
+    def _iteration(self, engine: Engine, batchdata: Any) -> Any:
+        (case,) = batchdata
+        if "error" in case:
             return batchdata
         # A validation case has no scan, and nobody to read its error.
-        with noting_error(batchdata, batchdata["scan"].source) if "scan" in batchdata else nullcontext():
-            if "logits" not in batchdata:
-                self._add_logits([batchdata])
-            return self.postprocessing({**batchdata, "pred": batchdata["logits"]})
-        return batchdata
+        with noting_error(case, case["scan"].source) if "scan" in case else nullcontext():
+            case = case if "logits" in case else self.predictor.with_logits([case])[0]
+            self.state.output = [self.predictor.finish(_with_truth(case))]
+            self.fire_event(IterationEvents.MODEL_COMPLETED)
+            return self.state.output
+        return [case]
 
-    def _register_metrics(self, k_metric: dict, add_metrics: dict | None = None) -> None:
-        """Without MONAI's comparison of the key metric, which needs a score even where there are no cases."""
-        self.state.key_metric_name = next(iter(k_metric))
-        for name, metric in (k_metric | (add_metrics or {})).items():
-            metric.attach(self, name)
+
+def _with_truth(case: Case) -> Case:
+    """A validation case comes with a `label`, and one to evaluate with a `reference` on its scan's grid."""
+    if "reference" in case:
+        return case | {"label": MetaTensor(case["reference"].copy(), affine=case["scan"].affine)}
+    return case | {"reference": case["label"].numpy().copy()} if "label" in case else case
 
 
 class MeanCaseDice:
-    """Dice per case and foreground class on the working grid, averaged over all ranks' cases, then over classes."""
+    """Dice per case and foreground class, averaged over all ranks' cases, then over classes. NaN if no class occurs."""
 
     def attach(self, engine: Engine, name: str) -> None:
         self.rows: list[np.ndarray] = []
         engine.add_event_handler(Events.EPOCH_STARTED, lambda _: self.rows.clear())
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._score(engine.state.output))
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._score(*engine.state.output))
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._average, name)
 
-    def _score(self, case: Mapping[str, Tensor]) -> None:
-        self.rows.append(dice_per_class(best_classes(case["pred"]), case["label"][0], len(case["pred"]) - 1))
+    def _score(self, case: Case) -> None:
+        self.rows.append(dice_per_class(case["mask"], case["reference"][0], len(case["label_space"].structures)))
 
     def _average(self, engine: Engine, name: str) -> None:
         scores = np.ma.masked_invalid(from_all_ranks(self.rows))
-        engine.state.metrics.pop(name, None)
-        if scores.count():
-            engine.state.metrics[name] = float(scores.mean(axis=0).mean())
+        engine.state.metrics[name] = float(scores.mean(axis=0).mean()) if scores.count() else math.nan
+
+
+class CaseProgress:
+    def __init__(self, description: str) -> None:
+        self.description = description
+
+    def attach(self, engine: Engine) -> None:
+        engine.add_event_handler(Events.STARTED, self._started)
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda _: self.bar.update())
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda _: self.bar.close())
+
+    def _started(self, engine: Engine) -> None:
+        self.bar = progress_bar(total=engine.state.epoch_length, desc=self.description, unit="case", delay=2)

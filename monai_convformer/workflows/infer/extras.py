@@ -1,19 +1,18 @@
 """What a prediction can leave beside its mask. Each kind has a folder, out of the way of programs that read masks."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from monai_convformer.data.files import Scan, is_dicom_file
 from monai_convformer.data.files.slicer import save_slicer
 from monai_convformer.data.files.values import count_values
 from monai_convformer.data.files.write import save_mask, save_nifti
+from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.task import Task
 from monai_convformer.reports.overlay import COLOURS, as_jpeg, overlay
 
@@ -41,22 +40,24 @@ class Extra:
 
 
 def _preview(path: Path, case: Case, task: Task) -> None:
-    path.write_bytes(as_jpeg(overlay(case["scan"], case["pred"][0], task.window)))
+    path.write_bytes(as_jpeg(overlay(case["scan"], case["mask"], task.window)))
 
 
 def _probabilities(path: Path, case: Case, task: Task) -> None:
     if case["scan"].is_picture:
-        np.save(path, case["grid"].probabilities_to_scan(case["logits"], Tensor.half))
+        np.save(path, case["grid"].probabilities_to_scan(case["logits"], case["label_space"], Tensor.half))
     else:
-        stored = case["grid"].probabilities_to_scan(case["logits"], lambda plane: (plane * CERTAIN).round().short())
+        stored = case["grid"].probabilities_to_scan(
+            case["logits"], case["label_space"], lambda plane: (plane * CERTAIN).round().short()
+        )
         save_nifti(path, np.moveaxis(stored, 0, -1), case["scan"], slope=1 / CERTAIN)
 
 
 def _uncertainty(path: Path, case: Case, task: Task) -> None:
     def entropy(plane: Tensor) -> Tensor:
-        return (torch.special.entr(plane).sum(0, keepdim=True) * (255 / math.log(len(plane)))).round().byte()
+        return (case["label_space"].entropy(plane) * 255).round().byte()
 
-    stored = case["grid"].probabilities_to_scan(case["logits"], entropy)[0]
+    stored = case["grid"].probabilities_to_scan(case["logits"], case["label_space"], entropy)[0]
     if case["scan"].is_picture:
         save_mask(path, stored, case["scan"])
     else:
@@ -64,13 +65,13 @@ def _uncertainty(path: Path, case: Case, task: Task) -> None:
 
 
 def _slicer(path: Path, case: Case, task: Task) -> None:
-    save_slicer(path, case["pred"][0], case["scan"], task.class_names[1:], COLOURS[1:])
+    save_slicer(path, case["mask"], case["scan"], case["label_space"].structures, COLOURS[1:])
 
 
 def _dicom_seg(path: Path, case: Case, task: Task) -> None:
     from monai_convformer.data.files.dicom_seg import save_dicom_seg  # needs the dicom extra
 
-    save_dicom_seg(path, case["pred"][0], case["scan"], task.class_names[1:], COLOURS[1:])
+    save_dicom_seg(path, case["mask"], case["scan"], case["label_space"].structures, COLOURS[1:])
 
 
 EXTRAS = {  # by the option that asks for them
@@ -91,5 +92,5 @@ def sizes(classes: np.ndarray, scan: Scan, task: Task) -> list[dict[str, Any]]:
         unit, each = "voxels" if is_volume else "pixels", 1
     return [
         {"class": name, "voxels": (count := counts.get(index, 0)), "volume": round(count * each, 9), "unit": unit}
-        for index, name in enumerate(task.class_names[1:], 1)
+        for index, name in enumerate(LabelSpace(task).structures, 1)
     ]

@@ -45,6 +45,7 @@ class WindowInferer(SlidingWindowInfererAdapt):
     def __call__(self, inputs: Tensor, network: Callable, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
         if self.automatic_batch:
             self.sw_batch_size = max(1, voxels_at_once(inputs.device) // prod(self.sides))
+        inputs = inputs.as_subclass(Tensor)  # a MetaTensor would be followed through every layer
         by_slices = inputs.dim() - 2 > len(self.sides)
         images = inputs.transpose(1, 2).flatten(0, 1) if by_slices else inputs
         logits: Any = super().__call__(images, partial(self._mirrored, network), *args, **kwargs)

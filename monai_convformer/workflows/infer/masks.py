@@ -5,7 +5,6 @@ import logging
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -15,16 +14,15 @@ from monai_convformer.data.files import content_digest, mask_suffix
 from monai_convformer.data.files.write import save_mask
 from monai_convformer.data.inputs import Input, find_inputs
 from monai_convformer.data.outputs import OutputFolder, written_by_us
-from monai_convformer.data.transforms import stored_values
+from monai_convformer.options import PredictOptions
 from monai_convformer.reports.tables import write_csv
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.utils.distributed import from_all_ranks, from_first_rank
 from monai_convformer.utils.errors import MOST_SHOWN, UserError
 from monai_convformer.utils.storage import digest, to_json
-from monai_convformer.workflows.config import running_config
+from monai_convformer.workflows.config import Config
 from monai_convformer.workflows.infer.evaluator import noting_error
 from monai_convformer.workflows.infer.extras import EXTRAS, SIZE_COLUMNS, sizes
-from monai_convformer.workflows.options import PredictOptions
 
 logger = logging.getLogger(__name__)
 
@@ -39,9 +37,9 @@ class MaskWriter:
     Threads write them while the next cases are computed.
     """
 
-    def __init__(self, options: PredictOptions, model: TrainedModel) -> None:
+    def __init__(self, options: PredictOptions, model: TrainedModel, config: Config) -> None:
         self.given = options.input or ((options.dataset_dir,) if options.dataset_dir else ())
-        self.task, self.folder = model.task, OutputFolder(options.output_dir or Path("predictions"))
+        self.task, self.folder = model.task, OutputFolder(options.output_dir)
         self.wanted = [kind for kind in EXTRAS if getattr(options, kind)]
         if options.dicom_seg and not find_spec("highdicom"):
             raise UserError("--dicom_seg needs the highdicom package: pip install highdicom")
@@ -49,8 +47,8 @@ class MaskWriter:
             self.folder.refuse_foreign(name)
         self.inputs = self._inputs() if self.given else []  # MONAI's check of a bundle builds this without an input
         self.protected = {path.resolve() for item in self.inputs for path in item.images}
-        config = {key: value for key, value in running_config().items() if key not in EXTRAS}  # they change no mask
-        method = digest(__version__, model.digest, to_json(config))
+        settings = {key: value for key, value in config.plain().items() if key not in EXTRAS}  # they change no mask
+        method = digest(__version__, model.digest, to_json(settings))
         self.outcomes, self.data = from_first_rank(lambda: self._pending(method))
         self.done: list[tuple[int, dict[str, Any]]] = []
         self.writer = ThreadPoolExecutor(WRITERS)
@@ -88,7 +86,7 @@ class MaskWriter:
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.STARTED, self._refuse_no_input)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._hand_over(engine.state.output))
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._hand_over(*engine.state.output))
         engine.add_event_handler(Events.COMPLETED, self._report)
 
     def _refuse_no_input(self) -> None:
@@ -112,12 +110,12 @@ class MaskWriter:
         self.done.append((case["index"], outcome))
 
     def _write_files(self, case: dict[str, Any]) -> dict[str, Any]:
-        scan, job, classes = case["scan"], case["job"], case["pred"][0]
+        scan, job, classes = case["scan"], case["job"], case["mask"]
         mask = f"{case['name']}_seg{mask_suffix(scan)}"
         extras = {kind: name for kind, extra in EXTRAS.items() if (name := extra.name(case["name"], scan))}
         note = {"sizes": sizes(classes, scan, self.task), "suits": list(extras)}
         with self.folder.writing(self._no_input(mask), job, case["source"], note) as partial:
-            save_mask(partial, stored_values(classes, self.task), scan)
+            save_mask(partial, case["label_space"].stored(classes), scan)
         due = {kind: name for kind, name in extras.items() if not self.folder.finished(job + kind)}
         for name in due.values():  # they show an earlier mask
             self.folder.discard(self._no_input(name))

@@ -1,61 +1,127 @@
-"""A trained model as a Python function."""
+"""From an image to its mask. Every prediction takes this way, whoever asks for it."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import torch
+from monai.bundle import ConfigParser
+from monai.data import MetaTensor
+from monai.networks import eval_mode
+from torch import Tensor, nn
 
 from monai_convformer.data.files.arrays import array_scan
-from monai_convformer.data.transforms import stored_values
+from monai_convformer.data.label_space import LabelSpace
+from monai_convformer.data.task import Task
+from monai_convformer.data.transforms import ToScanGridd, on_working_grid
+from monai_convformer.options import ModelOptions
 from monai_convformer.trained.locations import OWN_BUNDLE
+from monai_convformer.trained.model import TrainedModel
+from monai_convformer.training.precision import autocast, half_type
 from monai_convformer.utils.errors import UserError, user_error
 from monai_convformer.utils.storage import read_json
-from monai_convformer.workflows.infer.ensemble import Averager, Ensemble, parts
-from monai_convformer.workflows.infer.evaluator import predict
-from monai_convformer.workflows.options import predict_options
+from monai_convformer.utils.validation import checked
+from monai_convformer.workflows.config import Config
+
+Case = dict[str, Any]
 
 
-class Segmenter:
-    """The transforms, networks and inferer of `inference.json`, without its folders.
+def predict(images: Sequence[Tensor], network: nn.Module, inferer: Callable, amp: bool) -> Sequence[Tensor]:
+    """The logits of preprocessed images of one shape."""
+    device, plain = next(network.parameters()).device, [image.as_subclass(Tensor) for image in images]
+    batch = torch.stack(plain) if len(plain) > 1 else plain[0][None]
+    with eval_mode(network) if network.training else torch.no_grad(), autocast(half_type(device) if amp else None):
+        return inferer(batch.to(device), network).unbind()
+
+
+class Predictor:
+    """A network between its transforms, and the `others` of an ensemble that it leads. `load` returns one.
 
     An image is a file, a DICOM series' folder, a list with a file per channel, or an array. An array's `geometry` is
     its `affine`, or its `spacing` and `axes`, and its `channel_axis` where the shape leaves that open.
     """
 
-    def __init__(self, model: str | Path | Sequence[str | Path], **options: Any) -> None:
-        trained = Ensemble(predict_options(model=model).model, OWN_BUNDLE)
-        config = read_json(OWN_BUNDLE / "configs/inference.json") | options
-        config["model"] = [member.folder for member in trained.members]
-        config["preprocessing"] = trained.record.preprocessing or config["preprocessing"]
-        self.task = trained.task
+    def __init__(
+        self,
+        task: Task,
+        network: nn.Module,
+        inferer: Callable,
+        preprocessing: Any = None,
+        postprocessing: Any = None,
+        others: Sequence["Predictor"] = (),
+        amp: bool = True,
+    ) -> None:
+        self.task, self.space, self.network, self.inferer = task, LabelSpace(task), network, inferer
+        self.preprocessing, self.postprocessing, self.others, self.amp = preprocessing, postprocessing, others, amp
+
+    @classmethod
+    def load(cls, bundle: Path = OWN_BUNDLE, **typed: Any) -> Self:
+        """As the `inference.json` of `bundle` builds it, with the options that choose a model."""
+        options = {name: value for name, value in checked(ModelOptions, typed, "--") if name in typed}
+        config = Config(ConfigParser(read_json(bundle / "configs/inference.json") | options | {"bundle_root": bundle}))
         with _unwrapped():
-            self.preprocessing, self.network, self.inferer, self.postprocessing = parts(
-                config, ("preprocessing", "network", "inferer", "postprocessing")
-            )
-            self.averager = Averager(trained, amp=True, config=config)
+            config.prepare()
+            return cls.of(config, postprocessing=config["postprocessing"], others=config["others"])
+
+    @classmethod
+    def of(cls, config: Config, **parts: Any) -> Self:
+        network, inferer, preprocessing = (config[name] for name in ("network", "inferer", "preprocessing"))
+        return cls(config["plan"], network, inferer, preprocessing, amp=config["options"].amp, **parts)
 
     def __call__(self, image: Any, **geometry: Any) -> np.ndarray:
         """The mask, in the dataset's own label values."""
-        return stored_values(self.postprocessing(self._predicted(image, geometry))["pred"][0], self.task)
+        with _unwrapped():
+            return self.space.stored(self.finish(self.case(image, **geometry))["mask"])
 
     def probabilities(self, image: Any, **geometry: Any) -> np.ndarray:
         """(classes, *the mask's shape), in the order of `task.labels`."""
-        case = self._predicted(image, geometry)
-        return case["grid"].probabilities_to_scan(case["pred"])
+        case = self.case(image, **geometry)
+        return case["grid"].probabilities_to_scan(case["logits"], self.space)
 
-    def _predicted(self, image: Any, geometry: dict[str, Any]) -> dict[str, Any]:
+    def case(self, image: Any, **geometry: Any) -> Case:
+        """The preprocessed image, with its logits."""
         items = image if isinstance(image, list | tuple) and image else [image]
         if not all(isinstance(item, str | os.PathLike) for item in items):
             image = array_scan(image, self.task.image_dims, self.task.channels, self.task.oriented, **geometry)
         elif geometry:
             raise UserError(f"{' and '.join(geometry)} can be given only with an array. A file has its own.")
         with _unwrapped():
-            case = self.preprocessing({"image": image})
-            logits = predict([case["image"]], self.network, self.inferer, amp=True)
-            return case | {"pred": self.averager([case], logits)[0]}
+            return self.with_logits([self.preprocessing({"image": image})])[0]
+
+    def with_logits(self, cases: Sequence[Case]) -> list[Case]:
+        """Preprocessed cases with `pred`, the logits on their `image`, and `logits`, the same on the working grid."""
+        done = []
+        for _, alike in groupby(cases, lambda case: case["image"].shape):
+            batch: list[Case] = [case | {"label_space": self.space} for case in alike]
+            outputs = predict([case["image"] for case in batch], self.network, self.inferer, self.amp)
+            for case, pred in zip(batch, outputs, strict=True):
+                done.append(case | {"pred": pred, "logits": on_working_grid(pred, case, self.preprocessing)})
+        return self._averaged(done) if self.others else done
+
+    def finish(self, case: Case) -> Case:
+        """`case` after the post-processing, with `mask`: its class map, on the scan's grid if it has a scan."""
+        pred = MetaTensor(case["pred"], meta=dict(getattr(case["image"], "meta", {})) or None)
+        case = self.postprocessing(case | {"pred": pred}) if self.postprocessing else case
+        final = ToScanGridd(self.preprocessing)(case) if "scan" in case else case
+        return case | {"mask": self.space.decide(torch.as_tensor(final["pred"]))}
+
+    def _averaged(self, cases: list[Case]) -> list[Case]:
+        """Each member works on its own grid, and their mean lies on this one's."""
+        for count, other in enumerate(self.others, 1):
+            theirs = other.with_logits([other.preprocessing({"image": case["scan"]}) for case in cases])
+            for case, member in zip(cases, theirs, strict=True):
+                moved = member["grid"].logits_to_grid(member["logits"], case["grid"])
+                case["logits"] = self.space.mean(case["logits"], count, moved)
+        return [case | {"pred": case["logits"], "is_undone": True} for case in cases]
+
+
+def other_members(model: TrainedModel, config: Config) -> list[Predictor]:
+    """The rest of an ensemble, each as `config` would build it alone."""
+    return [Predictor.of(config.with_values(model=other.folder)) for other in model.others]
 
 
 @contextmanager

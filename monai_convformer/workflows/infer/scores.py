@@ -1,7 +1,7 @@
-"""Evaluation: which cases count, their scores, `metrics.json`, `cases.csv` and the report."""
+"""Evaluation: the cases' scores, `metrics.json`, `cases.csv` and the report."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,60 +9,29 @@ import numpy as np
 from ignite.engine import Engine, Events
 
 from monai_convformer.data.files import Scan
-from monai_convformer.data.layouts import Case, Listing
+from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.outputs import OutputFolder
-from monai_convformer.data.planning import label_conflicts
-from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task
 from monai_convformer.metrics import intervals, score_case, summarise
+from monai_convformer.options import EvaluateOptions
 from monai_convformer.reports.overlay import Scene, as_jpeg, comparison
 from monai_convformer.reports.page import HEADINGS, REPORT, Results, examples, report
 from monai_convformer.reports.tables import write_csv
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.utils.distributed import from_all_ranks, from_first_rank
-from monai_convformer.utils.errors import UserError, refuse
+from monai_convformer.utils.errors import refuse
 from monai_convformer.utils.storage import files_digest, to_json
-from monai_convformer.workflows.dataset import as_data, list_dataset
-from monai_convformer.workflows.options import PredictOptions
 
 logger = logging.getLogger(__name__)
 
 METRICS, CASES = "metrics.json", "cases.csv"
 
 
-def held_out_cases(options: PredictOptions, model: TrainedModel) -> list[dict[str, Any]]:
-    """The labelled test split or, without one, the whole dataset; either way less what the model was trained on."""
-    if options.dataset_dir is None and not model.record.phantom:
-        raise UserError("Give --dataset_dir: the labelled dataset to score.")
-    return from_first_rank(lambda: unseen_cases(list_dataset(options), model, options.cache))
-
-
-def unseen_cases(listing: Listing, model: TrainedModel, cache: Path) -> list[dict[str, Any]]:
-    refuse([*listing.problems, *label_conflicts(model.task.labels, listing)])
-    cases = cases_to_score(listing)
-    facts, problems = survey(cases, cache)
-    refuse(problems)
-    learned, watched = model.learned, model.choosers
-    unseen = [case for case in cases if facts[case.name].pixels not in learned]
-    if not unseen:
-        raise UserError(f"{listing.root}: the model was trained on all of these cases, so none can be scored.")
-    logger.info(f"Scoring {len(unseen)} cases, and leaving out {len(cases) - len(unseen)} that were trained on.")
-    return [as_scored(case) | {"validated": facts[case.name].pixels in watched} for case in unseen]
-
-
-def cases_to_score(listing: Listing) -> Sequence[Case]:
-    return [case for case in listing.cases if case.split == "test"] or listing.cases
-
-
-def as_scored(case: Case) -> dict[str, Any]:
-    return as_data(case, "reference") | {"patient": case.group}
-
-
 class Scores:
     """Scores cases on their labels' own grids, and writes the results. Of each case it keeps one small picture."""
 
-    def __init__(self, task: Task, output_dir: Path | None) -> None:
-        self.task, self.folder = task, OutputFolder(output_dir or Path("evaluation"))
+    def __init__(self, task: Task, output_dir: Path) -> None:
+        self.task, self.folder = task, OutputFolder(output_dir)
         for name in (METRICS, CASES, REPORT):
             self.folder.refuse_foreign(name)
         self.rows: list[dict[str, Any]] = []
@@ -71,7 +40,7 @@ class Scores:
 
     def add(self, case: Mapping[str, Any], scan: Scan, prediction: np.ndarray, reference: np.ndarray) -> None:
         name, chose_weights = case["name"], case.get("validated", False)
-        for row in score_case(prediction, reference, self.task.class_names[1:], scan.spacing):
+        for row in score_case(prediction, reference, LabelSpace(self.task).structures, scan.spacing):
             self.rows.append({"case": name, **row, "unit": scan.unit, "chose_weights": chose_weights})
         self.patients.append((name, case.get("patient")))
         self.pictures[name] = as_jpeg(comparison(Scene.of(scan, [reference, prediction], self.task.window)))
@@ -110,19 +79,19 @@ class Scores:
 class ScoreWriter:
     """Scores the evaluator's cases. A case that fails stops the scores, since the mean would mislead."""
 
-    def __init__(self, options: PredictOptions, model: TrainedModel) -> None:
+    def __init__(self, options: EvaluateOptions, model: TrainedModel) -> None:
         self.options, self.model, self.scores = options, model, Scores(model.task, options.output_dir)
         self.problems: list[str] = []
 
     def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._score(engine.state.output))
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._score(*engine.state.output))
         engine.add_event_handler(Events.COMPLETED, self._report)
 
     def _score(self, case: dict[str, Any]) -> None:
         if "error" in case:
             self.problems.append(case["error"])
         else:
-            self.scores.add(case, case["scan"], case["pred"][0], case["reference"][0])
+            self.scores.add(case, case["scan"], case["mask"], case["reference"][0])
 
     def _report(self) -> None:
         refuse(from_all_ranks(self.problems))

@@ -1,12 +1,12 @@
 """Choosing, in validation, the classes of which predictions keep only the largest component."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from ignite.engine import Engine, Events
-from torch import Tensor
 
-from monai_convformer.data.components import best_classes, split_largest
+from monai_convformer.data.components import split_largest
 from monai_convformer.data.patches import Patches
 from monai_convformer.utils.distributed import from_all_ranks, rank, world_size
 
@@ -28,12 +28,12 @@ class ComponentChoice:
 
     def attach(self, engine: Engine) -> None:
         engine.add_event_handler(Events.EPOCH_STARTED, lambda _: self.rows.clear())
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._measure(engine.state.output))
+        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._measure(*engine.state.output))
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._choose)
 
-    def _measure(self, case: Mapping[str, Tensor]) -> None:
-        classes, label = best_classes(case["pred"]), case["label"][0].numpy()
-        for index in range(1, len(case["pred"])):
+    def _measure(self, case: Mapping[str, Any]) -> None:
+        classes, label = case["mask"], case["reference"][0]
+        for index in range(1, len(case["label_space"])):
             if (wanted := label == index).any():
                 box, largest, rest = split_largest(classes, index)
                 before, after = (

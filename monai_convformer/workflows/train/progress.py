@@ -1,20 +1,15 @@
-"""Progress bars, and TensorBoard's curves."""
+"""Training's progress bar, and TensorBoard's curves."""
 
-import sys
+import math
 
-from ignite.engine import Engine, Events
+from ignite.engine import Events
 from monai.engines import Evaluator
-from tqdm import tqdm
 
 from monai_convformer.utils.distributed import rank
+from monai_convformer.utils.progress import progress_bar
 from monai_convformer.workflows.train.trainer import BudgetTrainer
 
 LOG_EVERY = 10  # steps
-
-
-def _bar(**settings: object) -> tqdm:
-    """A log file gets a line now and then, not ten a second."""
-    return tqdm(disable=rank() > 0, mininterval=0.5 if sys.stderr.isatty() else 30, miniters=0, **settings)
 
 
 class TrainingProgress:
@@ -36,13 +31,13 @@ class TrainingProgress:
         from torch.utils.tensorboard import SummaryWriter  # slow to import, and predictions do not need it
 
         layout = "Training {percentage:3.0f}%|{bar}| {elapsed} spent, {remaining} left{postfix}"
-        self.bar = _bar(total=1.0, initial=trainer.progress, bar_format=layout, smoothing=0.02)
+        self.bar = progress_bar(total=1.0, initial=trainer.progress, bar_format=layout, smoothing=0.02)
         self.curves = SummaryWriter(self.log_dir, purge_step=trainer.state.iteration + 1)
         trainer.on_exit.callback(self.bar.close)
         trainer.on_exit.callback(self.curves.close)
 
     def _stepped(self, trainer: BudgetTrainer) -> None:
-        step, loss = trainer.state.iteration, trainer.state.output["loss"]
+        step, loss = trainer.state.iteration, trainer.state.output[0]["loss"]
         self.bar.set_postfix_str(f"step {step}, loss {loss:.3f}{self.score}", refresh=False)
         self.bar.update(max(trainer.progress - self.bar.n, 0))
         if (step - 1) % LOG_EVERY == 0:
@@ -52,7 +47,9 @@ class TrainingProgress:
     def _validated(self, trainer: BudgetTrainer) -> None:
         if trainer.signal:  # validation was cut short
             return
-        for name, value in self.evaluator.state.metrics.items():
+        for name, value in reversed(self.evaluator.state.metrics.items()):  # so that the bar keeps the first
+            if not isinstance(value, float) or math.isnan(value):
+                continue
             self.curves.add_scalar(name, value, trainer.state.iteration)
             self.score = f", {name} {value:.4f}"
 
@@ -61,16 +58,3 @@ class TrainingProgress:
             self.bar.n = trainer.progress
             self.bar.close()
             self.curves.flush()  # for the report
-
-
-class CaseProgress:
-    def __init__(self, description: str) -> None:
-        self.description = description
-
-    def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.STARTED, self._started)
-        engine.add_event_handler(Events.ITERATION_COMPLETED, lambda _: self.bar.update())
-        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda _: self.bar.close())
-
-    def _started(self, engine: Engine) -> None:
-        self.bar = _bar(total=engine.state.epoch_length, desc=self.description, unit="case", delay=2)

@@ -16,6 +16,7 @@ from monai_convformer.data.layouts import Case
 from monai_convformer.data.splits import Split, without_leaks
 from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task
+from monai_convformer.options import TrainOptions
 from monai_convformer.trained.locations import CHECKPOINT, OWN_BUNDLE, RECORD, WEIGHTS, shipped_models
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.trained.record import Record, read_record
@@ -24,8 +25,8 @@ from monai_convformer.trained.write import copy_bundle, write_progress
 from monai_convformer.utils.distributed import from_first_rank
 from monai_convformer.utils.errors import UserError, refuse
 from monai_convformer.utils.storage import atomic_write
+from monai_convformer.workflows.config import Config
 from monai_convformer.workflows.dataset import Study
-from monai_convformer.workflows.options import TrainOptions
 from monai_convformer.workflows.train.run import Run
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,14 @@ class Round(Run):
     """An ordinary run in the bundle's `rounds/N`, with the bundle's task. Its model replaces the bundle's when done."""
 
     def __init__(
-        self, options: TrainOptions, bundle_root: Path, train: Handed, val: Handed, epochs: int, weights: str | None
+        self,
+        options: TrainOptions,
+        config: Config,
+        bundle_root: Path,
+        train: Handed,
+        val: Handed,
+        epochs: int,
+        weights: str | None,
     ) -> None:
         self.base = TrainedModel(None, bundle_root)
         self.handed, self.epochs, self.weights = (train, val), epochs, Path(weights or self.base.weights)
@@ -50,7 +58,7 @@ class Round(Run):
         self.learned = self.base.record.learned | (
             read_record(origin).learned if (origin / RECORD).is_file() else set()
         )
-        super().__init__(options)
+        super().__init__(options, config)
 
     @property
     def plan(self) -> Task:
@@ -77,9 +85,7 @@ class Round(Run):
 
     def _start(self) -> tuple[Path, Task, Split, Record, bool]:
         options, base, shipped = self.options, self.base, shipped_models().values()
-        if typed := [
-            name for name in FOR_NEW_RUNS if getattr(options, name) != TrainOptions.model_fields[name].default
-        ]:
+        if typed := [name for name in options.changed if name in FOR_NEW_RUNS]:
             raise UserError(f"--{typed[0]} is for a new run. A list in train#dataset#data fine-tunes {base.folder}.")
         if shipped and any(base.folder.samefile(own) for own in (OWN_BUNDLE, *shipped)):
             raise UserError(f"{base.folder} is a shipped model. Fine-tune a copy, as scripts/monailabel.sh does.")
@@ -89,6 +95,8 @@ class Round(Run):
         steps = self.epochs * max(LEAST_STEPS, math.ceil(len(found.split.train) / base.task.batch_size))
         budget = {"iterations": None if options.minutes else options.iterations or steps, "minutes": options.minutes}
         record = self._new_record(found, self.learned, phantom=False, preprocessing=base.record.preprocessing, **budget)
+        recipe = {key: base.record.config[key] for key in base.record.config.keys() & {"network_def"}}
+        record = record.model_copy(update={"config": record.config | recipe})  # from which a new run plans its own
         folder = base.folder / ROUNDS / str(max(round_numbers(base.folder), default=0) + 1)
         logger.info(f"Fine-tuning {self.weights} in {folder}:\n{found}")
         return folder, found.task, found.split, record, False

@@ -18,18 +18,20 @@ from torch import nn
 from monai_convformer import __version__
 from monai_convformer.data.splits import Split
 from monai_convformer.data.task import Task, read_task
+from monai_convformer.data.transforms import refuse_unrepeatable_steps
+from monai_convformer.options import TrainOptions
 from monai_convformer.trained.locations import CARD, CHECKPOINT, LOCK, LOGS, RECORD, TASK, WEIGHTS, stock_preprocessing
 from monai_convformer.trained.model import TrainedModel
-from monai_convformer.trained.record import Progress, Record, read_record
+from monai_convformer.trained.record import HOLDS_MODEL, Progress, Record, read_record
+from monai_convformer.trained.upgrade import RECIPE
 from monai_convformer.trained.weights import load_state
 from monai_convformer.trained.write import write_bundle
-from monai_convformer.utils.distributed import from_first_rank, world_size
+from monai_convformer.utils.distributed import from_first_rank, refuse_lone_rank, world_size
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import PARTIAL, digest
 from monai_convformer.utils.validation import checked
-from monai_convformer.workflows.config import running_config
+from monai_convformer.workflows.config import Config
 from monai_convformer.workflows.dataset import Study, as_data, study, typed_choices
-from monai_convformer.workflows.options import TrainOptions, refuse_lone_rank
 
 logger = logging.getLogger(__name__)
 
@@ -37,20 +39,20 @@ PHANTOM_MINUTES = 1.5
 COMPILE_FROM = {"iterations": 10_000, "minutes": 15}  # below this, compiling costs more time than it saves
 LOCK_SECONDS = 6  # a killed run's workers can hold its lock for five more
 OWN_NAMES = {path.parts[0] for path in (TASK, WEIGHTS, CARD, LOGS)} | {"LICENSE", CHECKPOINT.as_posix()}
-SHAPE_WEIGHTS = ("network_def", "loss", "optimizer", "average", "preprocessing", "train#augmentation")
 
 
 class Run:
     """Plans the training and claims its folder. Rank 0 does the work, and the other ranks are told the result."""
 
-    def __init__(self, options: TrainOptions) -> None:
+    def __init__(self, options: TrainOptions, config: Config) -> None:
         refuse_lone_rank()
-        self.options = options
+        self.options, self.config = options, config
         self._lock: BaseFileLock | None = None
         self.folder, self.task, self.split, self.record, self._has_checkpoint = from_first_rank(self._start)
         self.seed = self.record.seed
         self.train_data, self.val_data = ([*map(as_data, side)] for side in (self.split.train, self.split.val))
         self.log_dir = str(self.folder / LOGS)
+        self._random_state = torch.get_rng_state()
         torch.manual_seed(self.seed)  # for the network's initial weights
 
     @property
@@ -66,11 +68,22 @@ class Run:
             TrainedModel(self.options.finetune).transfer(network, self.task)
         return network.to(self.options.device)
 
-    def begin(self, network_def: dict[str, Any]) -> dict[str, Any] | None:
+    def repeatable(self, preprocessing: Any) -> Any:
+        """`preprocessing`, once a trial has shown that predictions can repeat and undo it."""
+        if not self._has_checkpoint:
+            refuse_unrepeatable_steps(preprocessing, self.split.train[0].images)
+        return preprocessing
+
+    def begin(self) -> dict[str, Any] | None:
         """Claim the folder, and return its checkpoint or else write the bundle.
 
         Until now nothing was written, so a mistake leaves no folder that blocks the next try.
         """
+        if self.record.phantom and self.config.parser.get(HOLDS_MODEL):
+            raise UserError(
+                "Give dataset_dir or another option of training: without any, this is the bundle's own model."
+            )
+        network_def = self.config.resolved("network_def")
         self._claim()
         for leftover in [*self.folder.glob(f"{PARTIAL}*"), *self.folder.glob(f"*/{PARTIAL}*")]:
             leftover.unlink()
@@ -79,6 +92,10 @@ class Run:
         self.record = self.record.model_copy(update={"network_def": network_def, "progress": Progress()})
         write_bundle(self.folder, self.task, self.record)
         return None
+
+    def end(self) -> None:
+        torch.set_rng_state(self._random_state)
+        self.release()
 
     def release(self) -> None:
         if self._lock:
@@ -104,7 +121,7 @@ class Run:
     def _plan(self) -> tuple[Study, Record]:
         options = self.options
         base = TrainedModel(options.finetune) if options.finetune else None
-        preprocessing = _own_preprocessing(running_config())
+        preprocessing = _own_preprocessing(self.config.plain())
         found = study(options, options.seed or 0, typed_choices(options), base=base.task if base else None)
         phantom = options.dataset_dir is None
         minutes = options.minutes or (PHANTOM_MINUTES if phantom and not options.iterations else None)
@@ -122,7 +139,7 @@ class Run:
             ranks=world_size(),
             device=torch.cuda.get_device_name(options.device) if options.on_gpu else threads,
             task=found.task.model_dump(mode="json"),
-            config=running_config(),
+            config=self.config.plain(),
             learned_before=sorted(learned_before),
             **_data_fields(found),
             **own,
@@ -136,8 +153,8 @@ class Run:
         for name in ("seed", "fold", "iterations", "minutes"):
             if getattr(self.options, name) not in (None, before := getattr(record, name)):
                 raise refuse(f"no --{name}" if before is None else f"--{name} {before}")
-        now, then = ConfigParser(running_config()), ConfigParser(record.config)
-        if changed := [name for name in SHAPE_WEIGHTS if now.get(name) != then.get(name)]:
+        now, then = ConfigParser(self.config.plain()), ConfigParser(record.config)
+        if changed := [name for name in RECIPE if now.get(name) != then.get(name)]:
             raise refuse(f"another {' and '.join(changed)}, which is in its {RECORD}; repeat those overrides")
         if not (self.folder / CHECKPOINT).is_file():
             learned = TrainedModel(self.options.finetune).record.learned if self.options.finetune else set()

@@ -1,6 +1,7 @@
 """Keeping a run's model and checkpoint, and picking the run up from them."""
 
 import logging
+import math
 import shlex
 from typing import Any
 
@@ -13,7 +14,6 @@ from monai_convformer.trained.weights import save_state, save_weights
 from monai_convformer.trained.write import write_progress
 from monai_convformer.utils.distributed import from_first_rank
 from monai_convformer.utils.errors import UserError
-from monai_convformer.workflows.config import resolved_component
 from monai_convformer.workflows.train.run import Run
 from monai_convformer.workflows.train.trainer import BudgetTrainer
 
@@ -36,14 +36,14 @@ class RunSaver:
         trainer.add_event_handler(Events.EPOCH_COMPLETED, self._validated)
         trainer.add_event_handler(Events.TERMINATE, self._stopped)
         trainer.add_event_handler(Events.COMPLETED, self._completed)
-        trainer.on_exit.callback(self.run.release)
+        trainer.on_exit.callback(self.run.end)
         self.evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._cut_validation_short, trainer)
 
     def _started(self, trainer: BudgetTrainer) -> None:
         if self.progress.finished:
             trainer.terminate()
             return
-        checkpoint = from_first_rank(lambda: self.run.begin(resolved_component("network_def")))
+        checkpoint = from_first_rank(self.run.begin)
         self.progress = Progress()
         if checkpoint is not None:
             try:
@@ -70,7 +70,8 @@ class RunSaver:
             return
         self.epochs_done = epoch
         if validation.epoch == epoch:
-            self._offer_model(trainer, validation.metrics.get(validation.key_metric_name))
+            score = float(validation.metrics.get(validation.key_metric_name, math.nan))
+            self._offer_model(trainer, None if math.isnan(score) else score)
         if finished or not trainer.skipped:
             self._save(trainer, finished)
 

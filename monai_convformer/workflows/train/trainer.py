@@ -1,5 +1,6 @@
 """The training engine."""
 
+import math
 import signal
 import threading
 import time
@@ -13,7 +14,8 @@ from ignite.engine import Engine, Events
 from monai.engines import IterationEvents, SupervisedTrainer
 
 from monai_convformer.training import TrainingStep, WeightAverage
-from monai_convformer.training.memory import keep_freed_memory, step_bytes
+from monai_convformer.training.memory import step_bytes
+from monai_convformer.training.samples import Augmentation
 from monai_convformer.utils.distributed import largest_over_ranks, rank
 from monai_convformer.utils.errors import UserError, is_out_of_memory
 from monai_convformer.utils.free_memory import free_bytes
@@ -42,7 +44,9 @@ class BudgetTrainer(SupervisedTrainer):
         **kwargs: Any,
     ) -> None:
         self.iterations, self.minutes, self.seed = iterations, minutes, seed
-        self.augmentation, self.average = augmentation, average
+        patches = kwargs["train_data_loader"].dataset
+        self.augmentation: Callable = Augmentation(augmentation, patches.patch, patches.canvas)
+        self.average, self.optimizer = average, kwargs["optimizer"]  # MONAI attaches handlers before it sets that
         self.seconds = 0.0
         self.on_exit = ExitStack()  # for what handlers must close however the run ends
         self.stop_reason: str | None = None
@@ -78,8 +82,6 @@ class BudgetTrainer(SupervisedTrainer):
 
     def run(self) -> None:  # type: ignore[override]
         self._clock_start: float | None = None
-        if self.state.device.type == "cpu":
-            keep_freed_memory()
         with self._noting_signals(), self.on_exit, closing(self._batches()) as batches:
             Engine.run(self, batches, self.state.max_epochs)
 
@@ -133,7 +135,7 @@ class BudgetTrainer(SupervisedTrainer):
         self.stop_reason = reason
         self.terminate()
 
-    def _iteration(self, engine: Engine, batchdata: dict[str, torch.Tensor]) -> dict:
+    def _iteration(self, engine: Engine, batchdata: dict[str, torch.Tensor]) -> Any:
         device, iteration = self.state.device, self.state.iteration
         _seed_torch(np.random.SeedSequence([self.seed, rank(), iteration]), device)
         try:
@@ -145,7 +147,10 @@ class BudgetTrainer(SupervisedTrainer):
             raise UserError(f"{device} has too little memory for this training step. {LOWER_MEMORY}") from error
         self.skipped = self.skipped + 1 if loss is None else 0
         self.average.update(iteration)
-        self.state.output = {**batch, "loss": float("nan") if loss is None else loss}
+        # One dictionary for each sample, as MONAI's handlers, metrics and post-processing expect.
+        self.state.batch = [{"image": image, "label": label} for image, label in zip(*batch.values(), strict=True)]
+        pairs = zip(self.state.batch, self.step.logits, strict=True)  # type: ignore[arg-type]
+        self.state.output = [one | {"pred": pred, "loss": math.nan if loss is None else loss} for one, pred in pairs]
         self.fire_event(IterationEvents.MODEL_COMPLETED)
         return self.state.output
 
@@ -191,15 +196,16 @@ def shield_worker(worker: int) -> None:
 
 
 class PolySchedule:
-    """A linear warm-up, times (1 - progress) ** power, over the trainer's budget."""
+    """Scales each parameter group's own rate by a linear warm-up and (1 - progress) ** power, over the budget."""
 
-    def __init__(self, learning_rate: float, warmup: float, power: float) -> None:
-        self.learning_rate, self.warmup, self.power = learning_rate, warmup, power
+    def __init__(self, warmup: float, power: float) -> None:
+        self.warmup, self.power = warmup, power
 
     def attach(self, trainer: BudgetTrainer) -> None:
+        self.rates = [group["lr"] for group in trainer.optimizer.param_groups]  # before a checkpoint brings later ones
         trainer.add_event_handler(Events.GET_BATCH_COMPLETED, self)
 
     def __call__(self, trainer: BudgetTrainer) -> None:
         ramp = min(1.0, 0.1 + trainer.progress / self.warmup) if self.warmup else 1.0
-        for group in trainer.optimizer.param_groups:
-            group["lr"] = self.learning_rate * ramp * (1 - trainer.progress) ** self.power
+        for group, rate in zip(trainer.optimizer.param_groups, self.rates, strict=True):
+            group["lr"] = rate * ramp * (1 - trainer.progress) ** self.power

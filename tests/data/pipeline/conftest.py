@@ -40,7 +40,7 @@ class Make:
     @staticmethod
     def threshold(sample, score):
         """The mask on the scan's grid of a stand-in network, whose foreground is where `score` is positive."""
-        return ToScanGridd()(sample | {"pred": torch.stack([-score, score])})["pred"][0]
+        return ToScanGridd()(sample | {"pred": torch.stack([-score, score])})["pred"][0].numpy()
 
     @staticmethod
     def file(path, content, spacing=(1, 1, 1), affine=None):

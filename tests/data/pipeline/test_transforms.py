@@ -14,8 +14,9 @@ from scipy.spatial.transform import Rotation
 from monai_convformer.data.files import mask_suffix, read_scan, write_mask
 from monai_convformer.data.grid import Grid, resize
 from monai_convformer.data.task import read_choices
-from monai_convformer.data.transforms import NormalizeByRuled, stored_values
+from monai_convformer.data.transforms import NormalizeByRuled
 from monai_convformer.utils.errors import UserError, user_error
+from tests.workflows.support import label_space
 
 CONFIGS = Path(__file__).parents[3] / "configs"
 BALL = np.array([9.0, -12.0, 15.0])  # towards the right, the back and the head, in millimetres
@@ -55,7 +56,9 @@ def test_any_orientation_and_spacing_puts_the_mask_on_the_anatomy(make, tmp_path
     if by_slices and thick:
         assert len(inside) == shape[np.linalg.norm(affine[:3, :3], axis=0).argmax()]
 
-    write_mask(tmp_path / "c.nii.gz", stored_values(make.threshold(sample, sample["image"][0]), task), sample["scan"])
+    write_mask(
+        tmp_path / "c.nii.gz", sample["label_space"].stored(make.threshold(sample, sample["image"][0])), sample["scan"]
+    )
     written = nib.load(tmp_path / "c.nii.gz")
     mask = np.asarray(written.dataobj) == 7
     assert np.array_equal(mask[abs(depth) > 1], (depth > 0)[abs(depth) > 1])
@@ -95,7 +98,7 @@ def test_a_grid_beyond_the_limit_and_logits_off_the_grid_are_refused(make, tmp_p
     with pytest.raises(UserError, match=r"a\.nii: would have .* units"):
         Grid.of(scan, [1, 1, 1], None, None)
     with pytest.raises(ValueError, match="off the working grid"):
-        Grid.of(scan, [250] * 3, None, None).logits_to_scan(torch.zeros(2, 9, 9, 9))
+        Grid.of(scan, [250] * 3, None, None).logits_to_scan(torch.zeros(2, 9, 9, 9), label_space(2))
 
 
 def test_intensity_rules(make):
@@ -137,7 +140,7 @@ def check_sample_case(make, case, folder, image, output):
     sample, truth = preprocessing(paths), np.load(folder / case["truth"])["labels"]
     if case["label"]:
         one_hot = torch.nn.functional.one_hot(sample["label"][0].long()).movedim(-1, 0)
-        mask = sample["grid"].logits_to_scan(one_hot)[0]
+        mask = sample["grid"].logits_to_scan(one_hot, sample["label_space"])[0]
     else:
         grey, truth = sample["image"].mean(dim=0), truth > 0
         middle = (grey.quantile(0.02) + grey.median()) / 2

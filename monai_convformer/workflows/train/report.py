@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from ignite.engine import Events
 
-from monai_convformer.data.components import best_classes
 from monai_convformer.data.planning import describe
 from monai_convformer.metrics import SCORES, intervals, summarise
 from monai_convformer.metrics.overlap import count
@@ -20,7 +19,7 @@ from monai_convformer.trained.record import read_record
 from monai_convformer.trained.weights import load_weights
 from monai_convformer.utils.distributed import rank
 from monai_convformer.utils.storage import write_text
-from monai_convformer.workflows.infer.evaluator import CaseEvaluator, predict
+from monai_convformer.workflows.infer.evaluator import CaseEvaluator
 from monai_convformer.workflows.train.run import Run
 from monai_convformer.workflows.train.trainer import BudgetTrainer
 
@@ -82,17 +81,17 @@ class TrainingReport:
     def _validate(self, trainer: BudgetTrainer) -> Results | None:
         """Distances are left to evaluation, as the working grid does not always have a spacing."""
         task, evaluator = self.run.task, self.evaluator
-        network = copy.deepcopy(evaluator.network)
-        load_weights(network, self.run.folder / WEIGHTS)
-        rows, pictures = [], {}
+        predictor = copy.copy(evaluator.predictor)
+        predictor.network = copy.deepcopy(predictor.network)
+        load_weights(predictor.network, self.run.folder / WEIGHTS)
+        rows, pictures, structures = [], {}, predictor.space.structures
         dataset: Any = evaluator.data_loader.dataset  # type: ignore[union-attr]
         for index, item in enumerate(dataset.data):
             if trainer.signal:
                 return None
             sample, case = dataset[index], item.get("name", f"case {index + 1}")
-            (logits,) = predict([sample["image"]], network, evaluator.inferer, evaluator.amp)
-            maps = [np.asarray(sample["label"][0]), best_classes(logits)]
-            for name, tally in zip(task.class_names[1:], count(maps[1], maps[0], task.num_classes - 1), strict=True):
+            maps = [np.array(sample["label"][0]), predictor.finish(*predictor.with_logits([sample]))["mask"]]
+            for name, tally in zip(structures, count(maps[1], maps[0], len(structures)), strict=True):
                 scores = dict.fromkeys(SCORES) | ({} if tally.status == "absent" else tally.scores())
                 rows.append({"case": case, "class": name, "status": tally.status, **scores})
             pictures[case] = as_jpeg(comparison(Scene.working(np.asarray(sample["image"]), maps, task)))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import torch
 from monai.transforms import Transform
 
 from monai_convformer.data.files import Scan, mask_suffix
@@ -13,7 +14,7 @@ class ForMonaiLabeld(Transform):
     """Leave MONAI Label nothing to restore: `pred` is on the scan's grid already, and only needs its geometry."""
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        scan, classes = data["scan"], np.asarray(data["pred"], np.uint8)
+        scan, classes = data["scan"], data["label_space"].decide(torch.as_tensor(data["pred"]))[None]
         # It writes with ITK, for which a picture's first axis runs along a row.
         classes, affine = (classes[0].T, None) if scan.is_picture else _as_volume(classes, scan)
         return {
