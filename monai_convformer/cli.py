@@ -6,7 +6,7 @@ import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
 
 from pydantic.fields import FieldInfo
 
@@ -60,7 +60,7 @@ def _parser() -> argparse.ArgumentParser:
 
 def _argument(field: FieldInfo) -> dict[str, Any]:
     """Values stay text, for the options to check. A Path keeps MONAI from evaluating a name with $ or @ in front."""
-    types, shows_default = _types(field.annotation), field.default and not field.is_required()
+    types, shows_default = options.types_in(field.annotation), field.default and not field.is_required()
     return {
         "help": field.description + f"; by default {field.default}" * bool(shows_default),  # type: ignore[operator]
         "required": field.is_required(),
@@ -68,10 +68,6 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
         **({"nargs": "+"} if tuple in types else {}),
         **({"type": _path} if Path in types else {}),
     }
-
-
-def _types(annotation: Any) -> list[Any]:
-    return [get_origin(annotation) or annotation, *(kind for part in get_args(annotation) for kind in _types(part))]
 
 
 def _path(text: str) -> Path:

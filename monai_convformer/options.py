@@ -6,7 +6,7 @@ Nothing here imports torch before a value is checked, so that `--help` answers a
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -27,16 +27,23 @@ DATASET = "a folder of images and masks, a datalist or a CSV"
 INPUT = "files, DICOM series or folders of them"
 
 
+def types_in(annotation: Any) -> list[Any]:
+    """Such as tuple and Path, for `Locations | None`."""
+    return [get_origin(annotation) or annotation, *(kind for part in get_args(annotation) for kind in types_in(part))]
+
+
 def option(help: str, default: Any = None) -> Any:
     """A `default` of `...` makes the option required."""
     return Field(default, description=help)
 
 
 def _path(value: Any) -> Any:
-    """The command line turns a folder called 2024 into a number, and an option without a value into True."""
+    """The command line turns an option without a value into True, and 1.10 within a list into 1.1."""
+    if isinstance(value, float):
+        raise ValueError(f"{value} was read as a number. Put the path in quotes.")
     if isinstance(value, bool) or value == "":
         raise ValueError("needs a path.")
-    return Path(str(value)).expanduser() if isinstance(value, str | int | float | Path) else value
+    return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
 
 
 def _several(value: Any) -> Any:
@@ -145,6 +152,7 @@ class TrainOptions(PrecisionOptions, PlanOptions):
     finetune: Location | None = option("a run's folder or a shipped model to start from")
     compile: bool | None = option("use torch.compile; by default for long runs on a GPU")
     checkpointing: bool = option("use less memory and more time", False)
+    cache_gb: Annotated[NonNegativeFloat, Number] = option("above this, the least used of the cache goes", 20)
     num_workers: Annotated[NonNegativeInt, Number] | None = option("processes that cut patches")
     val_interval: Annotated[PositiveInt, Number] = option("validate after every so many of the ten epochs", 1)
     checkpoint_minutes: Annotated[NonNegativeFloat, Number] = option("the time between checkpoints", 2)
@@ -159,10 +167,14 @@ class TrainOptions(PrecisionOptions, PlanOptions):
 class ModelOptions(PrecisionOptions):
     model: Locations | None = option(f"{MODEL}; several make an ensemble; by default a small skin-lesion model")
     mirror: bool = option("also predict the mirror images, on the axes that training mirrored; slower", False)
-    keep_largest: bool = option("keep only the largest component of a class where validation chose that", True)
+    keep_largest: bool = option("remove stray specks that are far smaller than any structure that was learned", True)
 
 
-class PredictOptions(ModelOptions):
+class LoadOptions(ModelOptions):
+    any_scan: bool = option("also segment scans that are far from those that the model learned", False)
+
+
+class PredictOptions(LoadOptions):
     """Write a mask for each image."""
 
     input: Locations | None = option(INPUT)
@@ -173,6 +185,7 @@ class PredictOptions(ModelOptions):
     uncertainty: bool = option("also write a map of the model's uncertainty", False)
     slicer: bool = option("also write a .seg.nrrd with names and colours, for 3D Slicer", False)
     dicom_seg: bool = option("also write a DICOM SEG for each DICOM series", False)
+    overwrite: bool = option("replace masks in --output_dir that another model or other settings made", False)
 
 
 class ScoringOptions(DatasetOptions):

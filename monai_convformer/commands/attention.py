@@ -18,7 +18,10 @@ logger = logging.getLogger(__name__)
 def save_attention(**typed: Any) -> None:
     """Write `attention_picture` for each scan in `input`, as NAME_attention.png in `output_dir`."""
     options = checked(AttentionOptions, typed, "--")
-    model, folder = Predictor.load(model=options.model, device=options.device), OutputFolder(options.output_dir)
+    model, folder = (
+        Predictor.load(model=options.model, device=options.device, any_scan=True),
+        OutputFolder(options.output_dir),
+    )
     for item in find_inputs(options.input, channels=model.task.channels, exclude=folder.path):
         if not folder.wrote(item.images[0]):
             picture, name = attention_picture(model, item.images, options.point), f"{item.name}_attention.png"

@@ -1,10 +1,13 @@
 """Cases preprocessed once, kept on disk and read memory-mapped."""
 
 import io
+import mmap
 import os
 import pickle
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from math import prod
 from pathlib import Path
 from typing import Any
 
@@ -21,27 +24,47 @@ from monai_convformer.utils.distributed import rank, world_size
 from monai_convformer.utils.errors import UserError, refuse
 from monai_convformer.utils.storage import atomic_write, digest
 
-VERSION = "1"  # part of the key: raise it when the readers or the transforms change their results
+VERSION = "2"  # part of the key: raise it when the readers or the transforms change their results
 POINTS_PER_CLASS = 256
+UNUSED_DAYS = 30
+ENTRY = re.compile(r"[0-9a-f]{24}(\.(case|json|(image|label|points)\.npy))")  # the folder may hold users' files too
 DAMAGED = (OSError, ValueError, EOFError)  # what numpy raises for a missing, overwritten or shortened file
 
 
 def cache_folder(chosen: Path | None) -> Path:
     """The folder is private to its owner, since it holds copies of the images."""
     folder = chosen or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "monai_convformer"
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with suppress(OSError):
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if not (folder.is_dir() and os.access(folder, os.W_OK)):
+        raise UserError(f"{folder}: the cache of preprocessed cases cannot be written there. Give another --cache_dir.")
     return folder
+
+
+def trim_cache(folder: Path, most_bytes: float, in_use_since: float) -> int:
+    """Remove what was long unused and, above `most_bytes`, what was used longest ago. Returns the size that is left."""
+    entries = []
+    for path in folder.iterdir():
+        with suppress(OSError):  # another run may be trimming too
+            entries += [(path.stat().st_mtime, path.stat().st_size, path)] * bool(ENTRY.fullmatch(path.name))
+    total = sum(size for _, size, _ in entries)
+    for used, size, path in sorted(entries):
+        if used < in_use_since - UNUSED_DAYS * 86400 or (total > most_bytes and used < in_use_since):
+            with suppress(OSError):
+                path.unlink()
+                total -= size
+    return total
 
 
 class CachedCases(torch.utils.data.Dataset):
     """`data`, a list of {"image", "label"} paths, after `transform`. The key covers the files and the transforms."""
 
     def __init__(self, data: Sequence[Mapping[str, Any]], transform: Compose, cache_dir: Path) -> None:
-        self.data, self.folder = data, Path(cache_dir)
-        steps = digest(VERSION, *map(_fingerprint, listed(transform)))
+        self.data, self.transform, self.folder = data, transform, Path(cache_dir)
+        self.steps = digest(VERSION, *map(_fingerprint, listed(transform)))
         first = len(data) * rank() // world_size()  # each rank starts elsewhere, and finds the others' cases done
         turn = [*data[first:], *data[:first]]
-        keys, problems = map_cases(lambda case: self._prepare(case, transform, steps), turn, "Preparing")
+        keys, problems = map_cases(self._prepare, turn, "Preparing")
         refuse(problems)
         self.keys = [keys[index - first] for index in range(len(keys))]
 
@@ -61,36 +84,40 @@ class CachedCases(torch.utils.data.Dataset):
 
     def arrays(self, index: int) -> list[np.ndarray]:
         """The image, the class map, and the indices of equally many voxels of each class that is present."""
-        try:
+        with suppress(*DAMAGED):
             return self._open(self.keys[index])
-        except DAMAGED as error:
-            raise UserError(
-                f"{self.name(index)}: its preprocessed copy in {self.folder} was removed or damaged while in "
-                "use. Run again to have it made anew."
-            ) from error
+        if self._prepare(self.data[index]) != self.keys[index]:  # another run may have trimmed the cache
+            raise UserError(f"{self.name(index)}: was changed while in use, and its preprocessed copy is gone.")
+        return self._open(self.keys[index])
 
     def _open(self, key: str) -> list[np.ndarray]:
-        return [np.lib.format.open_memmap(path, "r") for path in self._paths(key)]
+        """An entry is three arrays in NumPy's format, one after another."""
+        arrays: list[np.ndarray] = []
+        with (self.folder / f"{key}.case").open("rb") as file:
+            mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+            for _ in range(3):
+                np.lib.format.read_magic(file)
+                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+                arrays.append(np.frombuffer(mapped, dtype, prod(shape), file.tell()).reshape(shape))
+                file.seek(arrays[-1].nbytes, os.SEEK_CUR)
+        return arrays
 
-    def _paths(self, key: str) -> list[Path]:
-        return [self.folder / f"{key}.{part}.npy" for part in ("image", "label", "points")]
-
-    def _prepare(self, case: Mapping[str, Any], transform: Compose, steps: str) -> str:
-        key = digest(steps, content_digest(case["image"]), content_digest(case["label"]))
+    def _prepare(self, case: Mapping[str, Any]) -> str:
+        key = digest(self.steps, content_digest(case["image"]), content_digest(case["label"]))
         with suppress(*DAMAGED):
             self._open(key)
+            (self.folder / f"{key}.case").touch()
             return key
-        sample: Any = transform(case)
+        sample: Any = self.transform(case)
         image, label = np.asarray(sample["image"]), np.asarray(sample["label"], dtype=np.uint8)
         if not (largest := float(np.abs(image).max())) <= float(np.finfo(np.float16).max):
             raise UserError(
                 f"{_name(case)}: reaches {largest:g} after preprocessing, which float16 cannot hold. "
                 "End the preprocessing with a transform that normalises the intensities."
             )
-        arrays = image.astype(np.float16), label, _class_points(label[0])
-        for path, array in zip(self._paths(key), arrays, strict=True):
-            with atomic_write(path) as partial:
-                np.save(partial, np.ascontiguousarray(array))
+        with atomic_write(self.folder / f"{key}.case") as partial, partial.open("wb") as file:
+            for array in (image.astype(np.float16), label, _class_points(label[0])):
+                np.save(file, np.ascontiguousarray(array))
         return key
 
 

@@ -1,7 +1,6 @@
-"""Keeping only the largest connected component of a class. Voxels that share a corner are connected."""
+"""Removing specks: stray components of a class. Voxels that share a corner are connected."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,42 +10,46 @@ from scipy import ndimage
 
 from monai_convformer.data.transforms import with_meta_of
 
-logger = logging.getLogger(__name__)
-
-Box = tuple[slice, ...]
+SHARE_OF_LARGEST = 0.05  # what makes a speck for a model that did not record how large true structures are
 
 
-def split_largest(classes: np.ndarray, index: int) -> tuple[Box, np.ndarray, np.ndarray]:
-    """A box round the class `index` with a voxel to spare and, within it, its largest component and the rest."""
-    mask = classes == index
-    tight = next(iter(ndimage.find_objects(mask.view(np.uint8))), (slice(0, 0),) * mask.ndim)
-    box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in tight)
-    components, _ = ndimage.label(mask[box], np.ones((3,) * mask.ndim))
-    largest = components == np.bincount(components.ravel(), minlength=2)[1:].argmax() + 1
-    return box, largest, mask[box] & ~largest
+def components(classes: np.ndarray) -> Iterator[tuple[int, tuple[slice, ...], np.ndarray, np.ndarray]]:
+    """Each class that occurs, a box round it with a voxel to spare, its numbered components there, and their sizes."""
+    for index, tight in enumerate(ndimage.find_objects(classes), 1):
+        if tight:
+            box = tuple(slice(max(side.start - 1, 0), side.stop + 1) for side in tight)
+            numbered, _ = ndimage.label(classes[box] == index, np.ones((3,) * classes.ndim))
+            yield index, box, numbered, np.bincount(numbered.ravel())[1:]
 
 
 class KeepLargestd(Transform):
-    """Change the logits in `pred` so that each of `classes` has one component. The others become background."""
+    """Change the scores in `pred` so that specks become background, and list them as `removed`.
 
-    def __init__(self, classes: Sequence[int], names: Sequence[str], enabled: bool = True) -> None:
-        self.classes = classes if enabled else ()
-        if listed := ", ".join(names[index] for index in self.classes):
-            logger.info(f"Keeping only the largest component of {listed}. To keep all: --keep_largest False")
+    Args:
+        classes: for each class to clean, the number of voxels below which a component is a speck. A class's largest
+            component never is one.
+    """
+
+    def __init__(self, classes: Mapping[int, float | None], names: Sequence[str], enabled: bool = True) -> None:
+        self.classes, self.names = classes if enabled else {}, names
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
         if not self.classes:
             return dict(data)
-        space = data["label_space"]
+        space, removed = data["label_space"], []
         logits = space.as_scores(torch.as_tensor(data["pred"]).as_subclass(torch.Tensor))
-        best, untouched = space.decide(logits), logits
-        for index in self.classes:
-            box, largest, rest = split_largest(best, index)
-            if rest.any():
-                logits = logits.clone() if logits is untouched else logits  # the case's `logits` stay as they are
+        best = space.decide(logits)
+        scale = np.prod(data["scan"].shape) / best.size if "scan" in data else 1
+        for index, box, numbered, sizes in components(best):
+            limit = self.classes.get(index, 0)
+            is_speck = sizes < min(SHARE_OF_LARGEST * sizes.max() if limit is None else limit, sizes.max())
+            if is_speck.any():
+                logits = logits if removed else logits.clone()  # the case's `logits` stay as they are
+                removed += [{"class": self.names[index], "voxels": round(size * scale)} for size in sizes[is_speck]]
+                specks = np.append(False, is_speck)[numbered]
                 background, scores = logits[0][box], logits[index][box]
-                background.copy_(scores.where(torch.from_numpy(rest).to(logits.device), background))
-                # All round the rest too, or interpolating to the scan would leave slivers of it.
-                apart = ~ndimage.maximum_filter(largest, 3)
+                background.copy_(scores.where(torch.from_numpy(specks).to(logits.device), background))
+                # All round the specks too, or interpolating to the scan would leave slivers of them.
+                apart = ~ndimage.maximum_filter((numbered > 0) & ~specks, 3)
                 scores.masked_fill_(torch.from_numpy(apart).to(logits.device), float(logits.min()) - 1)
-        return {**data, "pred": with_meta_of(data["pred"], logits)}
+        return {**data, "pred": with_meta_of(data["pred"], logits), "removed": removed}

@@ -35,7 +35,9 @@ class Axes:
         towards, signs = io_orientation(scan.affine[:, [*range(len(scan.shape)), 3]]).T
         order = np.argsort(towards).tolist()
         if slice_axis is not None:
-            order.insert(0, order.pop(thick_axis([scan.spacing[axis] for axis in order], slice_axis) or 0))
+            lone = order.index(scan.shape.index(1)) if 1 in scan.shape else None  # a single slice
+            across = thick_axis([scan.spacing[axis] for axis in order], slice_axis) if lone is None else lone
+            order.insert(0, order.pop(across or 0))
         return cls(tuple(np.flatnonzero(signs < 0).tolist()), tuple(order))
 
     def arrange(self, per_axis: Sequence[float]) -> list:

@@ -23,6 +23,7 @@ class OutputFolder:
         self._contents: dict[str, set[str]] = defaultdict(set)
         self._jobs: dict[str, tuple[str, str]] = {}
         self._sources: dict[str, Sequence[str]] = {}
+        self._latest: dict[str, Any] = {}
         self.notes: dict[str, Any] = {}  # by job: what was recorded with its file
         for line in (path / LEDGER).read_bytes().splitlines() if (path / LEDGER).is_file() else ():
             with suppress(ValueError):  # a crash can cut a line short
@@ -33,6 +34,10 @@ class OutputFolder:
         name, content = self._jobs.get(job, ("", ""))
         path = self.path / name
         return path if name and path.is_file() and files_digest([path]) == content else None
+
+    def latest_notes(self) -> dict[str, Any]:
+        """By name, for the files that have a note and are still there."""
+        return {name: note for name, note in self._latest.items() if note and (self.path / name).is_file()}
 
     def wrote(self, path: Path) -> bool:
         """Whether `path` is one of the ledger's files, edited or not."""
@@ -74,7 +79,7 @@ class OutputFolder:
         return path.relative_to(folder).as_posix() if path.is_relative_to(folder) else ""
 
     def _note(self, name: str, content: str, job: str, source: Sequence[str], note: Any = None) -> None:
-        self._sources[name] = source
+        self._sources[name], self._latest[name] = source, note
         self._contents[name].add(content)
         self._jobs[job], self.notes[job] = (name, content), note
 

@@ -36,8 +36,8 @@ def model_card(task: Task, record: Record) -> str:
         + ("" if progress.finished else "; not finished"),
         f"weights  {task.keep}, from step {progress.saved_iteration}; validation Dice on the working grid: {score}",
     ]
-    if kept := [task.class_names[index] for index in progress.largest_component]:
-        facts.append(f"masks    keep only the largest component of {', '.join(kept)}, as validation chose")
+    if cleaned := [task.class_names[index] for index in (*progress.speck_voxels, *progress.largest_component)]:
+        facts.append(f"masks    stray specks of {', '.join(cleaned)} are removed")
     return f"""# ConvFormer model
 
 For research, not for clinical use. The weights carry the terms of the data that they were trained on.

@@ -11,8 +11,9 @@ from monai.bundle import ConfigComponent
 from monai.utils import ensure_tuple
 from torch import nn
 
+from monai_convformer.data.scope import Scope
 from monai_convformer.data.task import Task, read_task
-from monai_convformer.trained.locations import TASK, WEIGHTS, shipped_models
+from monai_convformer.trained.locations import OWN_BUNDLE, TASK, WEIGHTS, shipped_models
 from monai_convformer.trained.record import read_record
 from monai_convformer.trained.weights import load_state, load_weights
 from monai_convformer.utils.errors import UserError, did_you_mean
@@ -68,9 +69,23 @@ class TrainedModel:
         return {image for member in chosen for image in member.record.split["val"].values()}
 
     @property
-    def largest_component(self) -> list[int]:
-        """The classes for which every member's validation chose to keep only the largest component."""
-        return sorted(set.intersection(*({*member.record.progress.largest_component} for member in self.members)))
+    def largest_component(self) -> dict[int, int | None]:
+        """The classes whose specks every member removes, with the size of a speck where it is known."""
+        limits = [
+            dict.fromkeys(progress.largest_component) | progress.speck_voxels
+            for progress in (member.record.progress for member in self.members)
+        ]
+        shared = sorted(set.intersection(*map(set, limits)))
+        return {index: min(filter(None, (limit[index] for limit in limits)), default=None) for index in shared}
+
+    @property
+    def scope(self) -> Scope:
+        return Scope.joining(member.record.scope or Scope.told_by(member.task) for member in self.members)
+
+    @property
+    def title(self) -> str:
+        names = [member.folder.resolve() for member in self.members]
+        return " + ".join("the default model" if name == OWN_BUNDLE.resolve() else name.name for name in names)
 
     @property
     def mirror_axes(self) -> list[int]:

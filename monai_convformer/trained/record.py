@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 from monai.utils import ensure_tuple
 from pydantic import AfterValidator, BeforeValidator
 
+from monai_convformer.data.scope import Scope
 from monai_convformer.data.task import Task
 from monai_convformer.trained.locations import RECORD, TASK, stock_preprocessing
 from monai_convformer.trained.upgrade import current_parts
@@ -41,7 +42,8 @@ class Progress(Checked):
     minutes: float = 0
     saved_iteration: int | None = None  # whose weights are in models/model.pt
     validation_dice: float | None = None  # of those weights, on the working grid
-    largest_component: tuple[int, ...] = ()  # the classes of which, by that validation, predictions keep one component
+    speck_voxels: dict[int, int] = {}  # noqa: RUF012 (by class: a stray component below this size is removed)
+    largest_component: tuple[int, ...] = ()  # classes that an earlier release cleaned, without knowing such a size
 
 
 class Record(Checked):
@@ -59,6 +61,7 @@ class Record(Checked):
     preprocessing: Annotated[Any, BeforeValidator(for_images_alone), BeforeValidator(current_parts)] = (
         None  # only where it was overridden
     )
+    scope: Scope | None = None  # of the scans that it learned from
     progress: Progress = Progress()
     config: Annotated[dict[str, Any], AfterValidator(_current)]
     data: str  # a digest of all images and labels

@@ -1,5 +1,6 @@
 """One update of the weights."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,9 @@ from monai_convformer.training.precision import autocast, half_type
 from monai_convformer.training.replay import Replay
 from monai_convformer.training.shared_norm import share_statistics
 from monai_convformer.utils.distributed import is_distributed
+from monai_convformer.utils.errors import first_line, is_out_of_memory
+
+logger = logging.getLogger(__name__)
 
 MOST_GRADIENT_NORM = 12.0
 
@@ -47,6 +51,7 @@ class TrainingStep:
             idle_heads = not getattr(network, "deep_supervision", True)
             network = DistributedDataParallel(share_statistics(network), find_unused_parameters=idle_heads)
         self.network, self.loss_function, self.inferer = network.train(), for_deep_supervision(loss_function), inferer
+        self._uncompiled = (self.network, self.loss_function) if compile else None
         if compile:
             self.network = torch.compile(network, dynamic=False)  # type: ignore[assignment]
             self.loss_function = torch.compile(self.loss_function, dynamic=False)
@@ -73,10 +78,19 @@ class TrainingStep:
         """The loss and the finest logits, then each parameter's gradient."""
         for parameter in self.parameters:
             parameter.grad = None
-        with autocast(self.dtype):
-            logits = self.inferer(image, self.network)
-        loss = self.loss_function(logits, label)
-        self.scaler.scale(loss).backward()
+        uncompiled, self._uncompiled = self._uncompiled, None  # compiling happens in the first step
+        try:
+            with autocast(self.dtype):
+                logits = self.inferer(image, self.network)
+            loss = self.loss_function(logits, label)
+            self.scaler.scale(loss).backward()
+        except Exception as error:
+            if uncompiled is None or is_out_of_memory(error):
+                raise
+            logger.warning(f"Training goes on without torch.compile, which failed here: {first_line(error)}")
+            self.network, self.loss_function = uncompiled
+            _copy(self.statistics, self.backup)
+            return self._gradients(image, label)
         return [loss.detach(), scales(logits, label)[0].detach(), *(parameter.grad for parameter in self.parameters)]
 
 

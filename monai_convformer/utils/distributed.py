@@ -17,11 +17,12 @@ PATIENCE = timedelta(hours=6)  # the other ranks wait while the first reads a la
 
 
 def join_ranks(device: torch.device) -> None:
-    """Start the process group that torchrun describes: NCCL on GPUs, gloo otherwise."""
+    """Start the process group that torchrun describes: NCCL on GPUs if torch has it, and gloo otherwise."""
     if "RANK" in os.environ and not is_distributed():
         if device.type == "cuda":
             torch.cuda.set_device(device)
-        dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        backend = "nccl" if device.type == "cuda" and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, timeout=PATIENCE)
 
 
 def refuse_lone_rank() -> None:

@@ -9,9 +9,11 @@ import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from monai_convformer.utils.errors import UserError
 
@@ -22,9 +24,10 @@ SETTLED_SECONDS = 3  # file systems' clocks are coarse, so a newer file could ch
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden path with the same suffixes to write to; it replaces `path` only once it is complete."""
-    partial = path.with_name(f"{PARTIAL}{uuid.uuid4().hex[:8]}{''.join(path.suffixes[-2:])}")
+    partial = path.with_name(f"{PARTIAL}{os.getpid()}-{uuid.uuid4().hex[:8]}{''.join(path.suffixes[-2:])}")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        _remove_leftovers(path.parent.absolute())
         yield partial
         with partial.open("r+b") as file:
             os.fsync(file.fileno())
@@ -34,6 +37,16 @@ def atomic_write(path: Path) -> Iterator[Path]:
     finally:
         with suppress(OSError):
             partial.unlink()
+
+
+@cache
+def _remove_leftovers(folder: Path) -> None:
+    """Those of processes that were killed while they wrote."""
+    for path in folder.glob(f"{PARTIAL}*"):
+        writer = re.match(rf"{re.escape(PARTIAL)}(\d+)-", path.name)
+        if not (writer and psutil.pid_exists(int(writer[1]))):
+            with suppress(OSError):
+                path.unlink()
 
 
 def write_text(path: Path, text: str) -> None:

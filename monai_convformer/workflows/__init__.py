@@ -3,6 +3,7 @@
 from monai_convformer.data.cache import CachedCases
 from monai_convformer.data.components import KeepLargestd
 from monai_convformer.data.patches import Patches, StepBatches
+from monai_convformer.data.scope import RefuseOutOfScoped
 from monai_convformer.data.transforms import LoadScand, NormalizeByRuled, ToScanGridd, ToWorkingGridd
 from monai_convformer.networks.dynunet import PlannedDynUNet
 from monai_convformer.options import EvaluateOptions, PredictOptions, TrainOptions, predict_options, train_options

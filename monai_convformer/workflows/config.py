@@ -3,13 +3,16 @@
 import inspect
 import json
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from monai.bundle import ConfigParser, ConfigWorkflow
 
 from monai_convformer.data.task import Task
-from monai_convformer.options import ModelOptions, Options, TrainOptions
+from monai_convformer.options import EvaluateOptions, ModelOptions, Options, PredictOptions, TrainOptions, types_in
 from monai_convformer.trained.locations import stock_config
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.trained.record import HOLDS_MODEL, for_images_alone
@@ -31,9 +34,26 @@ VALIDATIONS = 10  # about so many in a round, however many epochs it has
 
 def prepare() -> None:
     """The first line of each config's `initialize`."""
+    config = Config.running()
     if is_bundle_command():
         act_as_command()
-    Config.running().prepare()
+        config.parser.update(paths_as_typed(sys.argv[1:]))
+    config.prepare()
+
+
+def paths_as_typed(words: Sequence[str]) -> dict[str, Path]:
+    """MONAI's command line reads values as Python, which makes `case` of `case#2` and 1.1 of `1.10`."""
+    fields = TrainOptions.model_fields | PredictOptions.model_fields | EvaluateOptions.model_fields
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--") else [word])]
+    paths = {}
+    for flag, text in pairwise(words):
+        name = flag[2:].replace("-", "_") if flag.startswith("--") else None
+        types = [Path] if name == "bundle_root" else types_in(fields[name].annotation) if name in fields else []
+        is_config = not text or text.startswith(("--", *"$@%[('\"")) or text.lower() in (*LITERALS, "none")
+        is_list = tuple in types and "," in text and not Path(text).exists()
+        if name and Path in types and not is_config and not is_list:
+            paths[name] = Path(text)
+    return paths
 
 
 class Config:
@@ -93,7 +113,7 @@ class Config:
         for key, value in list(_leaves(parser.get())):
             if isinstance(value, str) and value.lower() in LITERALS:  # the command line takes `false` for text
                 parser[key] = LITERALS[value.lower()]
-        if parser["bundle_root"] == "." and root and root.name == "configs":
+        if str(parser["bundle_root"]) == "." and root and root.name == "configs":
             parser["bundle_root"] = root.parent
         options = self["options"]
         defaults = {name: field.default for name, field in type(options).model_fields.items()}

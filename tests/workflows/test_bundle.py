@@ -1,5 +1,8 @@
 """A run's folder as a MONAI bundle, and the commands that users type."""
 
+import shutil
+from pathlib import Path
+
 import numpy as np
 import pytest
 from monai.bundle import ConfigParser, ConfigWorkflow
@@ -7,6 +10,7 @@ from monai.networks.nets import DynUNet
 from PIL import Image
 
 from monai_convformer import cli, load
+from monai_convformer.workflows.config import paths_as_typed
 from tests.workflows.support import (
     CONFIGS,
     ROOT,
@@ -33,8 +37,16 @@ def test_the_documented_commands_and_a_moved_run_from_another_folder(options, tr
     scoring = {"model": moved, "dataset_dir": dataset, "output_dir": tmp_path / "scores"}
     succeed(bundle_command(config_file="configs/evaluate.json", **scoring))
     assert read(tmp_path / "scores/metrics.json")["mean"]["dice"] > 0.8
-    succeed(bundle_command(config_file=moved / "configs/inference.json", input=dataset / "images"), cwd=tmp_path)
-    assert len(list(tmp_path.glob("predictions/*_seg.png"))) == 8
+    shutil.copytree(dataset / "images", tmp_path / "case#2")
+    succeed(bundle_command(config_file=moved / "configs/inference.json", input="case#2", output_dir="1.10"), tmp_path)
+    assert len(list(tmp_path.glob("1.10/*_seg.png"))) == 8
+
+
+def test_paths_are_read_as_typed_and_lists_and_expressions_as_monai_reads_them():
+    words = ["run", "--dataset_dir=2024_01", "--output-dir", "a,b", "--seed", "1", "--resume", "--finetune", "1e3"]
+    assert paths_as_typed(words) == {"dataset_dir": Path("2024_01"), "output_dir": Path("a,b"), "finetune": Path("1e3")}
+    for text in ("['a','b']", "a,b", "$@bundle_root", "'a#b'", "null"):
+        assert paths_as_typed(["--input", text]) == {}
 
 
 def test_a_runs_own_evaluation_needs_no_model(trained, dataset, tmp_path, monkeypatch):
@@ -123,6 +135,7 @@ def test_the_short_commands_run_the_same_workflows_quietly(options, trained, dat
     result = python(["-c", "from monai_convformer.cli import main; main()", *arguments], cwd=tmp_path)
     assert (result.returncode, result.stdout) == (
         0,
+        "Predicting with @run, which segments foreground in 2D images.\n"
         "2 of 2 masks are in predictions, and their sizes in volumes.csv.\n",
     )
     assert all(line.startswith("Predicting") for line in result.stderr.splitlines() if line)

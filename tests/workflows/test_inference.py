@@ -6,6 +6,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.transforms import LoadImage
 from PIL import Image
 
 from monai_convformer import UserError, load
@@ -118,9 +119,45 @@ def test_work_is_done_again_for_another_input_model_or_setting(predict, predicte
     state = torch.load(copy / "models/model.pt")
     next(iter(state.values())).add_(0.01)
     torch.save(state, copy / "models/model.pt")
-    predict(model=str(copy))
-    predict(model=str(copy), **{"inferer#overlap": 0.1})
+    before = contents(out)
+    for change in ({"model": str(copy)}, {"inferer#overlap": 0.1}, {"mirror": True}):
+        assert "a_seg.png: was made by another model or with other settings" in failure(predict, **change)
+    assert contents(out) == before
+    predict(model=str(copy), overwrite=True)
+    predict(model=str(copy), overwrite=True, **{"inferer#overlap": 0.1})
     assert len(predicted) == 5 + 3 + 3
+
+
+def test_a_second_command_keeps_the_rows_of_the_first(predict, images, out):
+    for name in "abc":
+        results = predict(input=str(images / f"{name}.png"))
+    assert [result["input"] for result in results] == [str(images / f"{name}.png") for name in "cab"]
+    (out / "b_seg.png").unlink()
+    predict(input=str(images / "a.png"))
+    assert [line.partition(",")[0] for line in (out / "volumes.csv").read_text().splitlines()[1:]] == ["a", "c"]
+
+
+def test_a_prediction_names_its_model_and_tidies_up_after_a_killed_one(predict, out, capsys):
+    out.mkdir()
+    (out / ".partial-4194305-abcdef12.png").touch()
+    (out / f".partial-{os.getppid()}-abcdef12.png").touch()  # another command is still writing this one
+    predict()
+    assert "Predicting with trained, which segments foreground in 2D images." in capsys.readouterr().out
+    assert [path.name.split("-")[1] for path in out.glob(".partial-*")] == [str(os.getppid())]
+
+
+def test_a_diverged_model_is_an_error(predict, copy, images, out):
+    torch.save(
+        {name: tensor * 1e30 for name, tensor in torch.load(copy / "models/model.pt").items()}, copy / "models/model.pt"
+    )
+    assert "Its training diverged" in failure(predict, model=str(copy))
+    assert "Its training diverged" in failure(load(copy).probabilities, images / "a.png")
+    assert not list(out.glob("*.png"))
+
+
+def test_a_picture_from_monais_reader_gets_its_files_mask_on_its_own_axes(trained, images):
+    tensor = LoadImage(ensure_channel_first=True)(images / "a.png")
+    np.testing.assert_array_equal(load(trained)(tensor).T, load(trained)(images / "a.png"))
 
 
 def test_foreign_and_edited_files_are_kept(predict, out):

@@ -126,11 +126,13 @@ def test_running_out_of_memory_says_what_to_lower(step, last_words, train, tmp_p
 
 def test_an_error_in_a_worker_names_its_case(last_words, train, tmp_path):
     def lose_the_cache(trainer):
-        for path in tmp_path.glob("cache/*.npy"):
+        write_dataset(data, seed=1)
+        for path in tmp_path.glob("cache/*.case"):
             path.unlink()
 
+    data = write_dataset(tmp_path / "data")
     job = {"cache_dir": str(tmp_path / "cache"), "num_workers": 1, "iterations": 1000} | at(1, lose_the_cache)
-    assert_short(last_words(train, tmp_path / "run", **job), "images/case", "damaged")
+    assert_short(last_words(train, tmp_path / "run", dataset_dir=str(data), **job), "images/case", "changed while")
 
 
 def test_the_short_command_offers_the_nearest_option(last_words):

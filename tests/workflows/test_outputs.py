@@ -118,7 +118,7 @@ def test_a_dicom_series_gets_every_extra_on_its_grid(predict, volume_model, tmp_
     for index in range(5):
         ct_slice(tmp_path / f"ct/{index}.dcm", index, StudyInstanceUID="1.3", FrameOfReferenceUID="1.4")
     wanted = dict.fromkeys(["probabilities", "uncertainty", "slicer", "dicom_seg"], True)
-    out = predict(model=str(volume_model), input=str(tmp_path / "ct"), **wanted)
+    out = predict(model=str(volume_model), input=str(tmp_path / "ct"), any_scan=True, **wanted)
     assert {"dicom/ct.seg.dcm", "slicer/ct.seg.nrrd", "previews/ct_preview.jpg"} < {*files(out)}
     mask, chances, doubt = map(nib.load, sorted(out.rglob("*.nii.gz")))
     for volume in (chances, doubt):

@@ -7,10 +7,13 @@ import zipfile
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from monai_convformer import load
 from monai_convformer.trained import weights as weights_module
 from monai_convformer.trained.weights import load_state, save_state
+from monai_convformer.workflows.infer import blocks, predictor
 from monai_convformer.workflows.train import run
 from monai_convformer.workflows.train.trainer import MOST_SKIPPED_STEPS
 from tests.workflows.support import (
@@ -22,6 +25,7 @@ from tests.workflows.support import (
     read,
     terminate,
     weights,
+    write_dataset,
     write_task,
 )
 
@@ -71,6 +75,43 @@ def test_a_full_disk_at_any_write_leaves_a_run_that_resumes(train, refused, trai
     assert checkpoint(tmp_path)["iteration"] > 0
     target = None
     assert_same_run(train(tmp_path, resume=True), trained)
+
+
+def test_a_failure_in_the_first_validation_leaves_a_model_and_a_checkpoint(train, trained, tmp_path, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError):
+        patch.setattr(predictor, "predict", lambda *_: torch.empty(2**60))
+        train(tmp_path)
+    assert checkpoint(tmp_path)["iteration"] == 2 and weights(tmp_path)
+    assert_same_run(train(tmp_path, resume=True), trained)
+
+
+def test_validation_of_many_logits_goes_block_by_block(train, tmp_path, monkeypatch):
+    sizes, real = [], predictor.predict
+    data, task = write_dataset(tmp_path / "data", shape=(64, 48)), write_task(tmp_path / "task.json", patch=[24, 24])
+    job = {"dataset_dir": str(data), "task": str(task), "val_interval": 10}
+    whole = read(train(tmp_path / "whole", **job) / "configs/run.json")["progress"]["validation_dice"]
+    monkeypatch.setattr(blocks, "MOST_LOGITS", 2 * 32 * 32)
+    monkeypatch.setattr(
+        predictor, "predict", lambda images, *rest: sizes.append(images[0].numel()) or real(images, *rest)
+    )
+    progress = read(train(tmp_path / "blocks", **job) / "configs/run.json")["progress"]
+    assert 0.7 < progress["validation_dice"] == pytest.approx(whole, abs=0.02) and max(sizes) <= 32 * 32
+
+
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(2, 20)), min_size=2, max_size=3), st.booleans())
+def test_blocks_cover_every_voxel_in_its_own_place(sides, by_slices):
+    shape, patch = zip(*sides, strict=True)
+    image = torch.randint(256, (1, *shape), dtype=torch.uint8)
+    assert torch.equal(blocks.by_blocks(lambda block: block[0].numpy(), image, 2**20, patch[by_slices:]), image)
+
+
+def test_training_goes_on_where_compiling_fails(train, trained, tmp_path, monkeypatch, capsys):
+    def without_triton(*_):
+        raise RuntimeError("Cannot find a working triton installation.")
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: without_triton)
+    assert_same_run(train(tmp_path, compile=True), trained)
+    assert "without torch.compile" in capsys.readouterr().out
 
 
 def poison(trainer):

@@ -63,10 +63,13 @@ class CaseEvaluator(SupervisedEvaluator):
         preprocessing: Callable | None = None,
         postprocessing: Callable | None = None,
         others: Sequence[Predictor] = (),
+        screen: Callable = dict,
         **kwargs: Any,
     ) -> None:
         super().__init__(decollate=False, **kwargs)
-        self.predictor = Predictor(task, self.network, self.inferer, preprocessing, postprocessing, others, self.amp)
+        self.predictor = Predictor(
+            task, self.network, self.inferer, preprocessing, postprocessing, others, self.amp, screen
+        )
         self.add_event_handler(Events.EPOCH_STARTED, lambda: self.set_data(self._with_logits(self.data_loader)))
 
     def run(self, global_epoch: int = 1) -> None:  # type: ignore[override]

@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from ignite.engine import Engine, Events
@@ -47,8 +48,11 @@ class MaskWriter:
             self.folder.refuse_foreign(name)
         self.inputs = self._inputs() if self.given else []  # MONAI's check of a bundle builds this without an input
         self.protected = {path.resolve() for item in self.inputs for path in item.images}
-        settings = {key: value for key, value in config.plain().items() if key not in EXTRAS}  # they change no mask
+        settings = {key: value for key, value in config.plain().items() if key not in (*EXTRAS, "overwrite")}
         method = digest(__version__, model.digest, to_json(settings))
+        recipe = {key: settings.get(key) for key in ("mirror", "keep_largest", "inferer", "postprocessing")}
+        self.maker, self.overwrite = digest(model.digest, to_json(recipe)), options.overwrite
+        self.model, self.removes_specks = model, options.keep_largest and model.largest_component
         self.outcomes, self.data = from_first_rank(lambda: self._pending(method))
         self.done: list[tuple[int, dict[str, Any]]] = []
         self.writer = ThreadPoolExecutor(WRITERS)
@@ -74,24 +78,41 @@ class MaskWriter:
                     outcome |= finished
                 else:
                     data.append({"image": item.images, "name": item.name, "index": index, "job": job, "source": source})
+        self._refuse_to_replace({case["name"] for case in data})
         if skipped := sum("output" in outcome for outcome in outcomes):
             logger.info(f"Skipping {skipped} inputs whose masks this model has already written.")
         return outcomes, data
 
+    def _refuse_to_replace(self, names: set[str]) -> None:
+        for path, note in self._earlier().items():
+            if note["name"] in names and note.get("maker") != self.maker and not self.overwrite:
+                raise UserError(
+                    f"{path}: was made by another model or with other settings. "
+                    "Use another --output_dir, or add --overwrite True."
+                )
+
+    def _earlier(self) -> dict[Path, dict[str, Any]]:
+        """The masks that are in the folder, with what was noted of them."""
+        noted = self.folder.latest_notes().items()
+        return {self.folder.path / name: {"name": name.rpartition("_seg.")[0], **note} for name, note in noted}
+
     def _finished(self, job: str) -> dict[str, Any] | None:
         mask, note = self.folder.finished(job), self.folder.notes.get(job)
         if mask and note and all(self.folder.finished(job + kind) for kind in self.wanted if kind in note["suits"]):
-            return {"output": str(mask.absolute()), **note}
+            return {"output": str(mask.absolute())} | {key: note[key] for key in note.keys() - {"input"}}
         return None
 
     def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.STARTED, self._refuse_no_input)
+        engine.add_event_handler(Events.STARTED, self._start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._hand_over(*engine.state.output))
         engine.add_event_handler(Events.COMPLETED, self._report)
 
-    def _refuse_no_input(self) -> None:
+    def _start(self) -> None:
         if not self.given:
             raise UserError("Give --input: an image, a DICOM series' folder, a folder of either, or a list of them.")
+        logger.info(f"Predicting with {self.model.title}, which segments {self.model.scope.describe(self.task)}.")
+        if self.removes_specks:
+            logger.info(f"Stray specks are removed, and listed in {RESULTS}. To keep them: --keep_largest False")
 
     def _hand_over(self, case: dict[str, Any]) -> None:
         self._wait(MOST_WAITING)
@@ -113,7 +134,10 @@ class MaskWriter:
         scan, job, classes = case["scan"], case["job"], case["mask"]
         mask = f"{case['name']}_seg{mask_suffix(scan)}"
         extras = {kind: name for kind, extra in EXTRAS.items() if (name := extra.name(case["name"], scan))}
-        note = {"sizes": sizes(classes, scan, self.task), "suits": list(extras)}
+        note = {"sizes": sizes(classes, scan, self.task), "suits": list(extras), "maker": self.maker}
+        note |= {"input": self.outcomes[case["index"]]["input"]} | {
+            key: case[key] for key in ["removed"] if case.get(key)
+        }
         with self.folder.writing(self._no_input(mask), job, case["source"], note) as partial:
             save_mask(partial, case["label_space"].stored(classes), scan)
         due = {kind: name for kind, name in extras.items() if not self.folder.finished(job + kind)}
@@ -138,17 +162,23 @@ class MaskWriter:
         from_first_rank(self._write_results)
 
     def _write_results(self) -> None:
-        results = [{key: one[key] for key in ("input", "output", "error") if key in one} for one in self.outcomes]
+        """This command's inputs come first, and then those of earlier commands whose masks are still there."""
+        self.folder, ours = OutputFolder(self.folder.path), {one.get("output") for one in self.outcomes}
+        masks = {str(path.absolute()): note for path, note in self._earlier().items()}
+        earlier = [note | {"output": output} for output, note in masks.items() if output not in ours]
+        keys = ("input", "output", "removed", "error")
+        results = [{key: one[key] for key in keys if key in one} for one in (*self.outcomes, *earlier)]
         with self.folder.writing(RESULTS) as partial:
             partial.write_text(json.dumps(results, indent=2) + "\n", encoding="ascii")
         done = {item.name: one for item, one in zip(self.inputs, self.outcomes, strict=True) if "output" in one}
+        sized = [*done.items(), *((one["name"], one) for one in earlier)]
         with self.folder.writing(VOLUMES) as partial:
-            write_csv(partial, SIZE_COLUMNS, ({"case": name, **row} for name in done for row in done[name]["sizes"]))
+            write_csv(partial, SIZE_COLUMNS, ({"case": name, **row} for name, one in sized for row in one["sizes"]))
         for kind in self.wanted:
             if unsuited := sum(kind not in one["suits"] for one in done.values()):
                 logger.warning(f"--{kind} is for {EXTRAS[kind].only_for}, so {unsuited} inputs got no such file.")
         errors = [result["error"] for result in results if "error" in result]
-        summary = f"{len(done)} of {len(results)} masks are in {self.folder.path}"
+        summary = f"{len(done)} of {len(self.outcomes)} masks are in {self.folder.path}"
         if errors:
             raise UserError("\n".join([*errors[:MOST_SHOWN], f"{summary}; {RESULTS} there lists every input."]))
         logger.info(f"{summary}, and their sizes in {VOLUMES}.")

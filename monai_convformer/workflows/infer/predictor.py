@@ -14,11 +14,11 @@ from monai.data import MetaTensor
 from monai.networks import eval_mode
 from torch import Tensor, nn
 
-from monai_convformer.data.files.arrays import array_scan
+from monai_convformer.data.files.arrays import array_scan, as_given
 from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.task import Task
 from monai_convformer.data.transforms import ToScanGridd, on_working_grid
-from monai_convformer.options import ModelOptions
+from monai_convformer.options import LoadOptions
 from monai_convformer.trained.locations import OWN_BUNDLE
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.training.precision import autocast, half_type
@@ -26,6 +26,7 @@ from monai_convformer.utils.errors import UserError, user_error
 from monai_convformer.utils.storage import read_json
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.config import Config
+from monai_convformer.workflows.infer import blocks
 
 Case = dict[str, Any]
 
@@ -41,6 +42,8 @@ def predict(images: Sequence[Tensor], network: nn.Module, inferer: Callable, amp
 class Predictor:
     """A network between its transforms, and the `others` of an ensemble that it leads. `load` returns one.
 
+    `screen` may refuse a preprocessed case before the network sees it.
+
     An image is a file, a DICOM series' folder, a list with a file per channel, or an array. An array's `geometry` is
     its `affine`, or its `spacing` and `axes`, and its `channel_axis` where the shape leaves that open.
     """
@@ -54,18 +57,20 @@ class Predictor:
         postprocessing: Any = None,
         others: Sequence["Predictor"] = (),
         amp: bool = True,
+        screen: Callable[[Case], Case] = dict,
     ) -> None:
         self.task, self.space, self.network, self.inferer = task, LabelSpace(task), network, inferer
         self.preprocessing, self.postprocessing, self.others, self.amp = preprocessing, postprocessing, others, amp
+        self.screen = screen
 
     @classmethod
     def load(cls, bundle: Path = OWN_BUNDLE, **typed: Any) -> Self:
         """As the `inference.json` of `bundle` builds it, with the options that choose a model."""
-        options = {name: value for name, value in checked(ModelOptions, typed, "--") if name in typed}
+        options = {name: value for name, value in checked(LoadOptions, typed, "--") if name in typed}
         config = Config(ConfigParser(read_json(bundle / "configs/inference.json") | options | {"bundle_root": bundle}))
         with _unwrapped():
             config.prepare()
-            return cls.of(config, postprocessing=config["postprocessing"], others=config["others"])
+            return cls.of(config, **{name: config[name] for name in ("postprocessing", "others", "screen")})
 
     @classmethod
     def of(cls, config: Config, **parts: Any) -> Self:
@@ -75,12 +80,13 @@ class Predictor:
     def __call__(self, image: Any, **geometry: Any) -> np.ndarray:
         """The mask, in the dataset's own label values."""
         with _unwrapped():
-            return self.space.stored(self.finish(self.case(image, **geometry))["mask"])
+            case = self.finish(self.case(image, **geometry))
+        return as_given(self.space.stored(case["mask"]), case["scan"])
 
     def probabilities(self, image: Any, **geometry: Any) -> np.ndarray:
         """(classes, *the mask's shape), in the order of `task.labels`."""
         case = self.case(image, **geometry)
-        return case["grid"].probabilities_to_scan(case["logits"], self.space)
+        return as_given(case["grid"].probabilities_to_scan(case["logits"], self.space), case["scan"])
 
     def case(self, image: Any, **geometry: Any) -> Case:
         """The preprocessed image, with its logits."""
@@ -96,9 +102,10 @@ class Predictor:
         """Preprocessed cases with `pred`, the logits on their `image`, and `logits`, the same on the working grid."""
         done = []
         for _, alike in groupby(cases, lambda case: case["image"].shape):
-            batch: list[Case] = [case | {"label_space": self.space} for case in alike]
-            outputs = predict([case["image"] for case in batch], self.network, self.inferer, self.amp)
-            for case, pred in zip(batch, outputs, strict=True):
+            batch: list[Case] = [self.screen(case) | {"label_space": self.space} for case in alike]
+            for case, pred in zip(batch, self._outputs(batch), strict=True):
+                if "scan" in case and not pred.amax().isfinite():
+                    raise UserError(f"{case['scan'].source}: the model's output is no number. Its training diverged.")
                 done.append(case | {"pred": pred, "logits": on_working_grid(pred, case, self.preprocessing)})
         return self._averaged(done) if self.others else done
 
@@ -108,6 +115,17 @@ class Predictor:
         case = self.postprocessing(case | {"pred": pred}) if self.postprocessing else case
         final = ToScanGridd(self.preprocessing)(case) if "scan" in case else case
         return case | {"mask": self.space.decide(torch.as_tensor(final["pred"]))}
+
+    def _outputs(self, cases: Sequence[Case]) -> Sequence[Tensor]:
+        """The logits or, for a validation case whose logits are too many and that nothing will read, the class map."""
+        images, classes = [case["image"].as_subclass(Tensor) for case in cases], len(self.space)
+        if "scan" in cases[0] or self.postprocessing or classes * images[0][0].numel() <= blocks.MOST_LOGITS:
+            return predict(images, self.network, self.inferer, self.amp)
+
+        def decide(block: Tensor) -> np.ndarray:
+            return self.space.decide(*predict([block], self.network, self.inferer, self.amp))
+
+        return [blocks.by_blocks(decide, image, classes, self.task.patch) for image in images]
 
     def _averaged(self, cases: list[Case]) -> list[Case]:
         """Each member works on its own grid, and their mean lies on this one's."""

@@ -37,6 +37,7 @@ class RunSaver:
         trainer.add_event_handler(Events.TERMINATE, self._stopped)
         trainer.add_event_handler(Events.COMPLETED, self._completed)
         trainer.on_exit.callback(self.run.end)
+        self.evaluator.add_event_handler(Events.STARTED, self._before_validation, trainer)
         self.evaluator.add_event_handler(Events.ITERATION_COMPLETED, self._cut_validation_short, trainer)
 
     def _started(self, trainer: BudgetTrainer) -> None:
@@ -56,6 +57,12 @@ class RunSaver:
 
     def _stepped(self, trainer: BudgetTrainer) -> None:
         if trainer.seconds - self.saved_at >= self.seconds and not trainer.skipped:
+            self._save(trainer)
+
+    def _before_validation(self, trainer: BudgetTrainer) -> None:
+        """Validation has its own ways to fail, and the first must not take the training so far with it."""
+        if self.progress.saved_iteration is None and not trainer.skipped:
+            self._offer_model(trainer, None)
             self._save(trainer)
 
     def _cut_validation_short(self, trainer: BudgetTrainer) -> None:
@@ -101,9 +108,9 @@ class RunSaver:
         else:
             wanted = self.progress.saved_iteration is None or not trainer.skipped or trainer.progress == 1
         if wanted and all(tensor.isfinite().all() for tensor in network.state_dict().values()):
-            may_choose = score is not None and self.run.task.keep == "best"  # else the cases may be a test split
-            largest = self.evaluator.state.metric_details.get("largest_component", ()) if may_choose else ()
-            self._update(saved_iteration=trainer.state.iteration, validation_dice=score, largest_component=largest)
+            specks = self.evaluator.state.metric_details.get("speck_voxels", self.progress.speck_voxels)
+            self._update(saved_iteration=trainer.state.iteration, validation_dice=score)
+            self._update(speck_voxels=specks, largest_component=())
             from_first_rank(lambda: save_weights(self.run.folder / WEIGHTS, network))
 
     def _save(self, trainer: BudgetTrainer, finished: bool = False) -> None:

@@ -3,13 +3,14 @@
 import itertools
 import os
 import shutil
+import time
 
 import numpy as np
 import pytest
 import torch
 from monai.transforms import Compose, Lambdad
 
-from monai_convformer.data.cache import CachedCases
+from monai_convformer.data.cache import CachedCases, cache_folder, trim_cache
 from monai_convformer.data.layouts import Case
 from monai_convformer.data.patches import Patches, StepBatches
 from monai_convformer.data.survey import survey
@@ -99,9 +100,29 @@ def test_damaged_entries_are_made_again(case, cached, tmp_path, kept):
     facts, image = surveyed(case, tmp_path), (in_use := cached(case))[0]["image"]
     for path in (tmp_path / "cache").iterdir():
         path.write_bytes(path.read_bytes()[:kept])
-    with pytest.raises(UserError, match=r"a\.nii: .* Run again"):
-        in_use[0]
-    assert surveyed(case, tmp_path) == facts and torch.equal(cached(case)[0]["image"], image)
+    assert surveyed(case, tmp_path) == facts and torch.equal(in_use[0]["image"], image)
+
+
+def test_the_cache_keeps_what_is_in_use_and_users_files_and_otherwise_its_limit(case, cached, tmp_path):
+    def entries():
+        return {path.stem for path in folder.iterdir()}
+
+    folder, now = tmp_path / "cache", time.time() - 1
+    ancient, older, old, in_use = (cached(case, spacing=[step] * 3).keys[0] for step in (1, 1.1, 1.2, 1.3))
+    (folder / "mine.npy").write_text("mine")
+    for name, days in ((f"{ancient}.case", 31), (f"{older}.case", 2), (f"{old}.case", 1), ("mine.npy", 99)):
+        os.utime(folder / name, (now - days * 86400,) * 2)
+    size = trim_cache(folder, 1e9, now)
+    assert entries() == {older, old, in_use, "mine"}
+    trim_cache(folder, size - 1, now)
+    assert entries() == {old, in_use, "mine"}
+    assert trim_cache(folder, 0, now) == (folder / f"{in_use}.case").stat().st_size
+
+
+def test_a_cache_that_cannot_be_written_is_explained(tmp_path):
+    (tmp_path / "home").write_text("a file")
+    with pytest.raises(UserError, match="Give another --cache_dir"):
+        cache_folder(tmp_path / "home/.cache")
 
 
 def test_float16_holds_any_normalised_image_and_others_are_refused(make, case, task, cached, tmp_path):
