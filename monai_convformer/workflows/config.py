@@ -29,6 +29,7 @@ LITERALS = {"true": True, "false": False, "null": None}
 PATH = re.compile(r"""(^|['"])(/|~|[A-Za-z]:[/\\]|\\\\)""")  # absolute, also within an expression
 UNREFERENCED = {"imports", "bundle_root", "training", "run", "initialize", "finalize", "format_version", HOLDS_MODEL}
 UNREFERENCED |= {"_desc_", "save_execute_config", "url"}  # `monai.bundle.load` passes its download's arguments on
+DERIVED = ("train#preprocessing", "validate#preprocessing")
 VALIDATIONS = 10  # about so many in a round, however many epochs it has
 
 
@@ -134,6 +135,11 @@ class Config:
 
     def _prepare_training(self, options: TrainOptions) -> None:
         """train.json plans a new model, except for MONAI Label's list of cases and for `monai.bundle.load`."""
+        if any(self.parser.get(name) != ConfigParser(self._stock())[name] for name in DERIVED):
+            raise UserError(
+                f"Predictions would not repeat a change to {' or '.join(DERIVED)}. Change preprocessing, "
+                "or put steps for training alone in train#augmentation."
+            )
         is_round = isinstance(self.parser.get("train#dataset#data"), list)
         if is_round or (self.workflow and self.workflow.workflow_type and not options.changed):
             self._adopt(self._own_model())

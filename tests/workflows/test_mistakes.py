@@ -44,6 +44,7 @@ def assert_short(text, *words):
         ({"train#trainer#max_epoch": 3}, ["Did you mean max_epochs?"]),
         ({"network_def#preset": "huge"}, ["ConvFormer", "huge"]),
         ({"network_def#_target_": "NoSuchNet"}, ["NoSuchNet"]),
+        ({"train#preprocessing": {"_target_": "Compose"}}, ["would not repeat", "train#augmentation"]),
         ({"preset": "huge"}, ["--preset", "tiny"]),
         ({"iterations": "many"}, ["--iterations", "many"]),
         ({"iterations": True}, ["--iterations", "needs a number"]),
