@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from monai_convformer.data.files import Labels, to_classes
+from monai_convformer.data.files.outlines import filled
 from monai_convformer.data.task import Task
 from monai_convformer.ops import upsampled_argmax
 
@@ -24,6 +25,7 @@ class LabelSpace:
     def __init__(self, task: Task) -> None:
         self.names, self.values, self.aliases = task.class_names, [*task.labels.values()], task.label_aliases
         self.is_binary = task.image_dims == 2 and len(self.names) == 2
+        self.fills_outlines = task.outlines == "fill"
 
     def __len__(self) -> int:
         return len(self.names)
@@ -35,7 +37,8 @@ class LabelSpace:
 
     def encode(self, labels: Labels) -> np.ndarray:
         """The class map of a label file's values."""
-        return to_classes(labels, self.values, self.names, self.aliases, self.is_binary)
+        classes = to_classes(labels, self.values, self.names, self.aliases, self.is_binary)
+        return filled(classes) if self.fills_outlines else classes
 
     def stored(self, classes: np.ndarray) -> np.ndarray:
         """A class map in the dataset's own label values."""

@@ -17,6 +17,7 @@ MOST_CLASSES = 256  # class maps are uint8
 PresetName = Literal[*PRESETS]  # type: ignore[valid-type]
 VariantName = Literal[*VARIANTS]  # type: ignore[valid-type]
 Share = Annotated[float, Field(ge=0, lt=1)]
+ChannelRule = Literal["ct", "mri", "photo", "zscore", "none", "rescale_to_0_1", "rgb_to_0_1"]
 Strides = tuple[Literal[1, 2], ...]
 Kernel = tuple[Literal[1, 3], ...]
 
@@ -32,6 +33,7 @@ class Task(Checked):
     channel_names: tuple[str, ...]
     oriented: bool
     intensity: Literal["ct", "mri", "photo"]
+    channel_intensity: tuple[ChannelRule, ...] = ()
     window: tuple[float, float] | None
     slice_axis: Literal[0, 1, 2] | None
     spacing: tuple[PositiveFloat, ...] | None
@@ -39,6 +41,7 @@ class Task(Checked):
 
     labels: Annotated[dict[str, NonNegativeInt], Field(min_length=2, max_length=MOST_CLASSES)]
     label_aliases: dict[int, int]
+    outlines: Literal["keep", "fill"] = "keep"
 
     preset: PresetName
     variant: VariantName
@@ -71,6 +74,15 @@ class Task(Checked):
         return len(self.patch)
 
     @property
+    def channel_rules(self) -> tuple[ChannelRule, ...]:
+        return self.channel_intensity or (self.intensity,) * self.channels
+
+    @property
+    def display_window(self) -> tuple[float, float] | None:
+        """For pictures of a scan, which show its first channel."""
+        return self.window if self.channel_rules[0] == "ct" else None
+
+    @property
     def class_names(self) -> list[str]:
         return list(self.labels)
 
@@ -99,6 +111,9 @@ class Task(Checked):
             f"mirror_axes must be below {dims}": all(axis < dims for axis in self.mirror_axes),
             "intensity ct needs a window of [low, high]": self.intensity != "ct"
             or (self.window is not None and self.window[0] < self.window[1]),
+            "channel_intensity must have a rule for every channel, or none": len(self.channel_rules) == self.channels,
+            "intensity must be ct if channel_intensity has ct, and not otherwise": (self.intensity == "ct")
+            == ("ct" in self.channel_rules),
             "architecture: each of heads must divide its stage's width": all(
                 heads > 0 and width % heads == 0 for width, heads in zip(widths, size.heads, strict=True)
             ),

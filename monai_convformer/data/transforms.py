@@ -4,8 +4,8 @@ Each keeps only the part of the task that it uses, so that a cache keyed on the 
 """
 
 import json
-from collections.abc import Mapping, Sequence
-from dataclasses import astuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,13 +42,18 @@ class LoadScand(Transform):
         self.needs: dict[str, Any] = {
             "spatial_dims": task.image_dims,
             "channels": task.channels,
-            "hounsfield": task.intensity == "ct",
             "oriented": task.oriented,
         }
         self.space, self.channel_names = LabelSpace(task), task.channel_names
+        self.ct_channels = [index for index, rule in enumerate(task.channel_rules) if rule == "ct"]
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
-        scan = conform(read_scan(in_order(ensure_tuple(data["image"]), self.channel_names)), **self.needs)
+        scan = conform(
+            read_scan(in_order(ensure_tuple(data["image"]), self.channel_names)), hounsfield=False, **self.needs
+        )
+        for index in self.ct_channels:
+            channel = replace(scan, array=scan.array[index : index + 1])
+            conform(channel, spatial_dims=len(scan.shape), channels=1, hounsfield=True, oriented=False)
         masks = data.keys() & {"label", "reference"}
         classes = {key: self.space.encode(read_labels(data[key], scan))[None] for key in masks}
         return {**data, **classes, "image": scan.array, "scan": scan, "label_space": self.space}
@@ -79,21 +84,24 @@ class ToWorkingGridd(InvertibleTransform):
 
 
 class NormalizeByRuled(Transform):
-    """Bring `image` to about zero mean and unit spread, by the task's intensity rule."""
+    """Bring `image` to about zero mean and unit spread, by the task's intensity rules."""
 
     def __init__(self, task: Task) -> None:
-        self.rule, self.window = task.intensity, task.window
+        self.rules, self.window = task.channel_intensity or (task.intensity,), task.window
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
         image = torch.as_tensor(data["image"]).as_subclass(Tensor)
-        if self.rule == "ct" and self.window:  # Hounsfield units mean the same in every scan
+        parts = image.split(1) if len({*self.rules}) > 1 else [image]
+        scaled = [self._normalised(part, rule) for part, rule in zip(parts, self.rules, strict=False)]
+        return {**data, "image": with_meta_of(data["image"], torch.cat(scaled) if len(scaled) > 1 else scaled[0])}
+
+    def _normalised(self, image: Tensor, rule: str) -> Tensor:
+        if rule == "ct" and self.window:  # Hounsfield units mean the same in every scan
             low, high = self.window
-            image = (image.clamp(low, high) - (low + high) / 2) / ((high - low) / 4)
-        elif self.rule == "mri":  # each channel has its own scale, and a few bright voxels must not set it
-            image = torch.cat([_standardised(_without_outliers(channel)[None]) for channel in image])
-        else:
-            image = _standardised(image)
-        return {**data, "image": with_meta_of(data["image"], image)}
+            return (image.clamp(low, high) - (low + high) / 2) / ((high - low) / 4)
+        if rule == "photo":
+            return _standardised(image)
+        return torch.cat([_BY_CHANNEL[rule](channel) for channel in image.split(1)])
 
 
 def _standardised(image: Tensor) -> Tensor:
@@ -106,6 +114,15 @@ def _standardised(image: Tensor) -> Tensor:
 def _without_outliers(channel: Tensor) -> Tensor:
     low, high = np.percentile(channel.numpy(), [0.1, 99.9])
     return channel.clamp(low, high) if low < high else channel
+
+
+_BY_CHANNEL: dict[str, Callable[[Tensor], Tensor]] = {
+    "mri": lambda channel: _standardised(_without_outliers(channel)),  # a few bright voxels must not set the scale
+    "zscore": _standardised,
+    "rescale_to_0_1": lambda channel: (channel - channel.min()) / (float(channel.max() - channel.min()) or 1),
+    "rgb_to_0_1": lambda channel: channel / 255,
+    "none": lambda channel: channel,
+}
 
 
 class ToScanGridd(Transform):

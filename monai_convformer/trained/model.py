@@ -1,7 +1,7 @@
 """A trained model: a run's folder, a shipped one, or an ensemble of them."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from pydoc import locate
 from typing import Any
@@ -11,7 +11,9 @@ from monai.bundle import ConfigComponent
 from monai.utils import ensure_tuple
 from torch import nn
 
+from monai_convformer.data.layouts import Case
 from monai_convformer.data.scope import Scope
+from monai_convformer.data.survey import Facts
 from monai_convformer.data.task import Task, read_task
 from monai_convformer.trained.locations import OWN_BUNDLE, TASK, WEIGHTS, shipped_models
 from monai_convformer.trained.record import read_record
@@ -22,7 +24,10 @@ from monai_convformer.utils.storage import digest, files_digest
 logger = logging.getLogger(__name__)
 
 # The task's keys that decide what the network is shown and what its outputs stand for.
-MEANING = ("image_dims", "channels", "channel_names", "intensity", "window", "slice_axis", "spacing", "size", "labels")
+MEANING = (
+    *("image_dims", "channels", "channel_names", "intensity", "channel_intensity", "window"),
+    *("slice_axis", "spacing", "size", "labels"),
+)
 SHARED = ("labels", "image_dims", "channels", "channel_names")  # in an ensemble; grids and networks may differ
 
 
@@ -57,10 +62,9 @@ class TrainedModel:
     def members(self) -> list["TrainedModel"]:
         return [self, *self.others]
 
-    @property
-    def learned(self) -> set[str]:
-        """Digests of the images that any member was trained on."""
-        return {image for member in self.members for image in member.record.learned}
+    def learned(self, cases: Sequence[Case], facts: Mapping[str, Facts]) -> set[str]:
+        """The names of the cases whose images or patients any member was trained on."""
+        return {name for member in self.members for name in member.record.met.among(cases, facts)}
 
     @property
     def choosers(self) -> set[str]:

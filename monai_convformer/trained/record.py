@@ -7,7 +7,9 @@ from typing import Annotated, Any, Literal
 
 from monai.utils import ensure_tuple
 from pydantic import AfterValidator, BeforeValidator
+from pydantic_core import to_jsonable_python
 
+from monai_convformer.data.learned import Learned, marks_of_names
 from monai_convformer.data.scope import Scope
 from monai_convformer.data.task import Task
 from monai_convformer.trained.locations import RECORD, TASK, stock_preprocessing
@@ -67,10 +69,16 @@ class Record(Checked):
     data: str  # a digest of all images and labels
     split: dict[str, dict[str, str]]  # side, then case name, then a digest of the image's pixels
     learned_before: list[str]  # the same digests, of what a fine-tuned model's ancestors were trained on
+    learned_marks: tuple[str, ...] = ()  # digests that know its and its ancestors' patients again
 
     @property
     def learned(self) -> set[str]:
         return {*self.split["train"].values(), *self.learned_before}
+
+    @property
+    def met(self) -> Learned:
+        held_out = {*self.split["val"].values(), *self.split["test"].values()}
+        return Learned(self.learned, {*self.learned_marks} or marks_of_names(self.split["train"]), held_out)
 
     @property
     def entries(self) -> dict[str, Any]:
@@ -79,10 +87,12 @@ class Record(Checked):
 
     def refuse_edited(self, task: Task, bundle: Path, keys: Iterable[str]) -> None:
         """Weights fit the task that they were trained with. Classes may be renamed."""
+        defaults = {key: field.default for key, field in Task.model_fields.items() if not field.is_required()}
+        trained = to_jsonable_python(defaults) | self.task  # which lacks the keys that came after it
         now, then = (
-            keyed | {"labels": [*keyed["labels"].values()]} for keyed in (task.model_dump(mode="json"), self.task)
+            keyed | {"labels": [*keyed["labels"].values()]} for keyed in (task.model_dump(mode="json"), trained)
         )
-        if edited := [f"{key} was {json.dumps(self.task[key])}" for key in keys if now[key] != then[key]]:
+        if edited := [f"{key} was {json.dumps(trained[key])}" for key in keys if now[key] != then[key]]:
             raise UserError(
                 f"{bundle / TASK}: was edited after training: {'; '.join(edited)}. Restore it and edit a copy."
             )

@@ -1,7 +1,7 @@
 """From a dataset's folder to a task, a split, the cases to score, and every problem found on the way."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,12 +9,14 @@ from typing import Any
 
 from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.layouts import Case, Listing, find_dataset
+from monai_convformer.data.layouts.records import Fold
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.phantom import write_phantom
-from monai_convformer.data.planning import choose_preset, describe, label_conflicts, plan
-from monai_convformer.data.splits import Split, split_cases, without_leaks
+from monai_convformer.data.planning import choose_preset, describe, label_conflicts, plan, screening
+from monai_convformer.data.splits import FOLDS, Split, divided_scans, recorded_split, split_cases, without_leaks
 from monai_convformer.data.survey import Facts, survey
 from monai_convformer.data.task import Task, read_choices
+from monai_convformer.data.ties import Ties
 from monai_convformer.data.transforms import LoadScand, ToWorkingGridd
 from monai_convformer.options import DatasetOptions, EvaluateOptions, PlanOptions
 from monai_convformer.trained.locations import shipped_tasks
@@ -33,10 +35,12 @@ class Study:
     task: Task
     split: Split
     facts: dict[str, Facts]
+    ties: Ties
 
     def __str__(self) -> str:
         counts = ", ".join(f"{len(cases)} {side}" for side, cases in self.split.sides().items())
-        return f"  cases    {counts}\n{describe(self.task)}"
+        groups = self.ties.describe(sorted(self.split.train + self.split.val, key=lambda case: case.name))
+        return f"  cases    {counts}\n  groups   {groups}\n{describe(self.task)}"
 
 
 def list_dataset(options: DatasetOptions) -> Listing:
@@ -76,46 +80,66 @@ def layout_choices(listing: Listing) -> dict[str, Any]:
     return read_choices(shipped_tasks()[name]) if name else {}
 
 
-def study(
-    options: PlanOptions, seed: int, fixed: Mapping[str, Any], every_problem: bool = False, base: Task | None = None
-) -> Study:
-    """Plan the task around the `fixed` keys and the network of `base`, the task of a model to fine-tune.
+def fold_numbers(listing: Listing, folds: int | None = None) -> list[int]:
+    """What `--fold` may be: the dataset's own folds or, without any, those of so many that are drawn."""
+    given = listing.folds
+    refuse(given.problems)
+    if given.by_number and folds not in (None, len(given.by_number)):
+        raise UserError(f"{given.source}: gives {len(given.by_number)} folds, which are kept, and not {folds}.")
+    return list(given.by_number or range(FOLDS if folds is None else folds))
 
-    Problems raise one error, which `every_problem` makes complete.
+
+def study(
+    options: PlanOptions,
+    seed: int,
+    fixed: Mapping[str, Any],
+    every_problem: bool = False,
+    base: TrainedModel | None = None,
+    folds: int | None = None,
+) -> Study:
+    """Plan the task around the `fixed` keys and the network of `base`, a model to fine-tune.
+
+    `options.fold` is one of `fold_numbers(listing, folds)`. Problems raise one error, which `every_problem` makes
+    complete.
     """
     most = None if every_problem else MOST_SHOWN
     listing = list_dataset(options)
-    problems = list(listing.problems)
+    problems = [*listing.problems, *(listing.folds.problems if every_problem or options.fold is not None else ())]
     if not every_problem:
         refuse(problems)
-    facts, unreadable = survey(listing.cases, options.cache)
-    problems += unreadable
-    cases = [case for case in listing.cases if case.name in facts]
-
-    inherited = base.model_dump(include={"preset", "variant", "architecture"}) if base else {}
+    inherited = base.task.model_dump(include={"preset", "variant", "architecture"}) if base else {}
     choices = {**({} if options.task else layout_choices(listing)), **inherited, **fixed}
     preset = choose_preset(options.device, options.iterations, options.minutes) if options.dataset_dir else "tiny"
     choices = {"name": "planned", "preset": preset, "validation_fraction": VALIDATION_FRACTION, **choices}
-    # Blank slices are alike in every patient, and say nothing about who is who.
-    digests = {name: name if case.blank else case.pixels for name, case in facts.items()}
+
+    facts, unreadable = survey(listing.cases, options.cache, choices.get("outlines") == "fill")
+    cases = [case for case in listing.cases if case.name in facts]
+    surveyed, ties = [(case, facts[case.name]) for case in cases], Ties.of(cases, facts)
+    inverted = screening.inverted_masks(surveyed, choices)
+    problems += [*unreadable, *inverted, *screening.outline_masks(surveyed, choices)]
     try:
-        split = split_cases(cases, seed, choices["validation_fraction"], options.fold, digests=digests)
-        split, leaks = without_leaks(split, digests)
+        learned = base.learned(cases, facts) if base else set()
+        fold = _chosen_fold(listing, options.fold, folds)
+        split = split_cases(cases, seed, choices["validation_fraction"], fold, folds or FOLDS, ties, learned)
+        problems += divided_scans(split, ties)
+        split, leaks = without_leaks(split, ties)
         for leak in leaks:
             logger.warning(leak)
         if not split.train:
             raise UserError(f"{listing.root}: holds no labelled case to train on.")
         if choices["validation_fraction"] and not split.val:
-            logger.warning(
-                "There is no validation, since all cases share a patient or an image. The last weights are kept."
-            )
+            why = "the model has learned the cases" if learned else "all cases share a patient, a scan or an image"
+            logger.warning(f"There is no validation, since {why}. The last weights are kept.")
         known = [facts[case.name] for case in split.train + split.val]
         planner = partial(plan, listing=listing, facts=known, source=str(options.task or "task"))
-        task = _plan_for_network(base, choices, planner) if base else planner(choices)
+        task = _plan_for_network(base.task, choices, planner) if base else planner(choices)
     except UserError as error:
-        refuse([*problems, str(error)], most)
+        refuse(problems if inverted else [*problems, str(error)], most)  # they mislead the planner
         raise
 
+    odd = screening.odd_cases(surveyed, task)
+    problems += odd.values()
+    cases = [case for case in cases if case.name not in odd]
     if every_problem:
         load, resample = LoadScand(task), ToWorkingGridd(task)
         problems += map_cases(lambda case: resample(load(as_data(case, "reference")))["grid"], cases, "Checking")[1]
@@ -123,7 +147,31 @@ def study(
         space = LabelSpace(task)
         problems += map_cases(lambda case: space.encode(facts[case.name].labels(case.labels[0])), cases, "")[1]
     refuse(problems, most)
-    return Study(task, split, facts)
+    return Study(task, split, facts, ties)
+
+
+def resumed_study(options: DatasetOptions, task: Task, names: Mapping[str, Collection[str]]) -> Study:
+    """A run's own task and split, which it keeps whatever would be drawn or refused today."""
+    listing = list_dataset(options)
+    if not {name for side in names.values() for name in side} <= {case.name for case in listing.cases}:
+        refuse(listing.problems)
+    facts, unreadable = survey(listing.cases, options.cache, task.outlines == "fill")
+    refuse(unreadable)
+    return Study(task, recorded_split(listing.cases, names), facts, Ties.of(listing.cases, facts))
+
+
+def _chosen_fold(listing: Listing, fold: int | None, folds: int | None) -> int | Fold | None:
+    given = listing.folds
+    if fold is None or not given.source:
+        if given.by_number:
+            logger.info(f"{given.source} gives {len(given.by_number)} folds. --fold validates on one of them.")
+        return fold
+    if fold not in (numbers := fold_numbers(listing, folds)):
+        raise UserError(f"--fold {fold}: the folds of {given.source} are {', '.join(map(str, numbers))}.")
+    chosen = given.by_number[fold]
+    unused = sum(case.split != "test" for case in listing.cases) - len(chosen.train | chosen.val)
+    logger.info(f"Validating on fold {fold} of {given.source}{f', which leaves out {unused} cases' * bool(unused)}.")
+    return chosen
 
 
 def _plan_for_network(base: Task, choices: dict[str, Any], planner: Callable[[dict[str, Any]], Task]) -> Task:
@@ -152,11 +200,12 @@ def unseen_cases(listing: Listing, model: TrainedModel, cache: Path) -> list[dic
     cases = cases_to_score(listing)
     facts, problems = survey(cases, cache)
     refuse(problems)
-    learned, watched = model.learned, model.choosers
-    unseen = [case for case in cases if facts[case.name].pixels not in learned]
+    refuse(screening.inverted_masks([(case, facts[case.name]) for case in cases], {"labels": model.task.labels}))
+    learned, watched = model.learned(cases, facts), model.choosers
+    unseen = [case for case in cases if case.name not in learned]
     if not unseen:
-        raise UserError(f"{listing.root}: the model was trained on all of these cases, so none can be scored.")
-    logger.info(f"Scoring {len(unseen)} cases, and leaving out {len(cases) - len(unseen)} that were trained on.")
+        raise UserError(f"{listing.root}: the model was trained on all of these cases or patients. None can be scored.")
+    logger.info(f"Scoring {len(unseen)} cases, and leaving out {len(learned)} whose image or patient was learned.")
     return [as_scored(case) | {"validated": facts[case.name].pixels in watched} for case in unseen]
 
 

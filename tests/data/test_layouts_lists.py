@@ -49,7 +49,7 @@ def summary(listing):
     ],
 )
 def test_a_csv_as_spreadsheets_save_it(read, text):
-    assert summary(read(text)) == [(["Zoë, 2.png"], ["1.png"], "val", "08"), (["a.png"], ["2.png"], "train", "07")]
+    assert summary(read(text)) == [(["Zoë, 2.png"], ["1.png"], "val", "8"), (["a.png"], ["2.png"], "train", "7")]
 
 
 def test_channels_keep_the_order_of_their_columns(read):

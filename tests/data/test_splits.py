@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from monai_convformer.data.layouts import Case
 from monai_convformer.data.splits import split_cases, without_leaks
+from monai_convformer.data.ties import Ties
 from monai_convformer.utils.errors import UserError
 
 
@@ -71,8 +72,7 @@ def test_impossible_options_are_refused(options, words):
 @given(st.integers())
 def test_a_copy_ties_its_patient_to_the_original(seed):
     cases = [case(f"{p}{scan}", group=p) for p in "abcd" for scan in (1, 2)]
-    digests = {"a1": "x", "b2": "x", "b1": "y", "c1": "y"}
-    split = split_cases(cases, seed, 0.5, digests=digests)
+    split = split_cases(cases, seed, 0.5, ties=Ties([("a1", "b2"), ("b1", "c1")]))
     assert {frozenset(c.group for c in side) for side in (split.train, split.val)} == {frozenset("abc"), frozenset("d")}
 
 
@@ -83,7 +83,7 @@ def test_a_fraction_of_zero_trains_on_every_case():
 def test_a_copy_is_kept_only_on_the_latest_side_that_has_it():
     sides = {"train": "abcd", "val": "ef", "test": "g"}
     split = split_cases([case(name, side) for side, names in sides.items() for name in names], 0, 0.2)
-    kept, messages = without_leaks(split, dict(zip("abcdefg", "xxyzyzz", strict=True)))
+    kept, messages = without_leaks(split, Ties(["ab", "ce", "df", "dg"]))
     assert kept.names() == {"train": ["a", "b"], "val": ["e"], "test": ["g"]}
     assert sorted(messages) == [
         "Left c.png out of train: the same image is in val, e.png.",

@@ -1,6 +1,7 @@
 """What the JSON file of a Decathlon, nnU-Net or MONAI dataset says about its labels and channels."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,12 @@ def read_description(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f'{path} should hold an object such as {{"training": [{{"image": ..., "label": ...}}]}}.')
     return content
+
+
+def identified_cases(description: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
+    """nnU-Net's "dataset" key: the "images" and "label" of each training case, by its identifier."""
+    cases = description.get("dataset")
+    return {name: case for name, case in cases.items() if isinstance(case, dict)} if isinstance(cases, dict) else {}
 
 
 def label_names(description: dict[str, Any], path: Path) -> dict[int, str]:

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from monai_convformer.data.layouts.checks import check_cases, uniquely_named
-from monai_convformer.data.layouts.description import label_names, modalities, read_description
+from monai_convformer.data.layouts.description import identified_cases, label_names, modalities, read_description
 from monai_convformer.data.layouts.entries import Entry, describe, side_of
-from monai_convformer.data.layouts.lists import Row, csv_rows, json_rows, listed_cases
+from monai_convformer.data.layouts.folds import given_folds
+from monai_convformer.data.layouts.lists import Row, csv_rows, json_rows, listed_cases, listed_path
 from monai_convformer.data.layouts.pairing import match_masks, pair
 from monai_convformer.data.layouts.patients import with_patients
 from monai_convformer.data.layouts.predicted import own_outputs
@@ -62,9 +63,11 @@ def find_dataset(path: str | Path) -> Listing:
     cases, channels = uniquely_named(with_patients(cases, findings)), modalities(description, source)
     check_cases(cases, channels, findings)
     names = label_names(description, source)
-    return Listing(
-        findings.root, layout, tuple(cases), names, channels, tuple(findings.problems), tuple(findings.notes)
-    )
+    identified = identified_cases(description).items()
+    aliases = {name: listed_path(str(case.get("label")), source.parent) for name, case in identified}
+    folds = given_folds(cases, source, aliases, findings)
+    problems, notes = tuple(findings.problems), tuple(findings.notes)
+    return Listing(findings.root, layout, tuple(cases), names, channels, problems, notes, folds)
 
 
 def _description_file(root: Path, scans: Sequence[Path]) -> Path | None:

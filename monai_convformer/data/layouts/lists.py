@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any
 
 from monai_convformer.data.files import is_image_file, split_suffix
-from monai_convformer.data.layouts.description import read_text
+from monai_convformer.data.layouts.description import identified_cases, read_text
 from monai_convformer.data.layouts.entries import Entry, describe
 from monai_convformer.data.layouts.pairing import as_case, grouped, joinable
 from monai_convformer.data.layouts.predicted import own_outputs
 from monai_convformer.data.layouts.records import Case, Findings, Side
+from monai_convformer.data.layouts.series import MANY
 from monai_convformer.data.layouts.words import IMAGE, MASK, MODALITY, SIDES, spaced
 from monai_convformer.utils.errors import UserError
 
@@ -36,8 +37,11 @@ _COLUMNS = {
     "label": rf"(?:\w+ )?(?:{MASK}){_PATH}(?: ?\d+)?",
     "image": rf"(?:(?:{MODALITY}) )?(?:{IMAGE}|{MODALITY}|input|channel){_PATH}(?: ?\d+| (?:{MODALITY}))?",
     "split": r"split|set|subset|partition",
+    "fold": rf"(?:k ?|cv ?|val(?:idation)? )?fold(?:{_NUMBER}| ?index| ?idx)?",
     **_PATIENT_COLUMNS,
 }
+# The ways to say "in no fold" come last.
+_FOLD = re.compile(r"(?:fold[ _-]?)?(\d{1,6})(?:[.,]0+)?|-1(?:[.,]0+)?|nan?|n/a|none|null|-|", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Row:
     labels: tuple[Path, ...]
     split: Side | None
     ids: Mapping[str, str]  # by the kind of column that may name the patient
+    fold: int | None
 
 
 def json_rows(description: Mapping[str, Any], path: Path, findings: Findings) -> list[Row]:
@@ -59,6 +64,8 @@ def json_rows(description: Mapping[str, Any], path: Path, findings: Findings) ->
                 fields = list(item.items()) if isinstance(item, dict) else [("image", item)]
                 where = f'{path.name}, entry {number} of "{section}"'
                 rows += _row(where, fields, SIDES.get(section.lower()), path.parent, findings)
+    for name, case in identified_cases(description).items():
+        rows += _row(f'{path.name}, "{name}" of "dataset"', list(case.items()), "train", path.parent, findings)
     return rows
 
 
@@ -106,12 +113,13 @@ def listed_cases(rows: Sequence[Row], findings: Findings) -> list[Case]:
         images = [entries[path] for path in first.images]
         masks = [entries[path] for row in (first, *repeats) for path in row.labels]
         split, group = first.split, first.ids.get(column)
-        if any((row.split, row.ids.get(column)) != (split, group) or row.labels == first.labels for row in repeats):
+        said = {(row.split, row.ids.get(column), row.fold) for row in (first, *repeats)}
+        if len(said) > 1 or any(row.labels == first.labels for row in repeats):
             places = "; ".join(row.where for row in (first, *repeats))
             findings.problems.append(f"{findings.show(*first.images)} is listed more than once ({places}). Keep one.")
         elif joinable(images[0], masks, findings):
             case = as_case(images, masks, as_channels=len(images) > 1 or images[0].channel[1] == "0000")
-            cases.append(replace(case, split=split, group=group))
+            cases.append(replace(case, split=split, group=group, fold=first.fold))
     return cases
 
 
@@ -128,7 +136,9 @@ def _patient_column(rows: Sequence[Row], findings: Findings) -> str:
         # A case number for each scan ties none together, where the files' names may.
         if not values or (kind in ("case", "group") and distinct == len(values)):
             continue
-        if kind != "group" or distinct >= _MANY_GROUPS:
+        # Cohorts are found on every side of a split, and patients on one.
+        apart = len({(row.ids[kind], row.split, row.fold) for row in rows if kind in row.ids}) == distinct
+        if kind != "group" or distinct >= (MANY if apart else _MANY_GROUPS):
             return kind
         findings.notes.append(
             f"The 'group' column has only {distinct} value(s), so it is taken for cohorts and does not bind the split. "
@@ -162,21 +172,28 @@ def _row(
         if kind := _column(name):
             texts = (str(item).strip() for item in (value if isinstance(value, list) else [value]) if item is not None)
             values[kind] += filter(None, texts)
-    side = next(iter(values["split"]), None)
+    side, fold = next(iter(values["split"]), None), next(iter(values["fold"]), "")
+    if fold.lower() in SIDES:  # some call their splits folds
+        side, fold = side or fold, ""
+    number = _FOLD.fullmatch(fold)
     if not values["image"]:
         findings.problems.append(f"{where}: no image is given.")
     elif len(values["image"]) < sum(_column(name) == "image" for name, _ in fields):
         findings.problems.append(f"{where}: an image column is empty. Every case needs the same channels.")
     elif side and side.lower() not in SIDES:
         findings.problems.append(f"{where}: the split '{side}' should be train, val or test.")
+    elif not number:
+        findings.problems.append(f"{where}: the fold '{fold}' should be a whole number, or empty.")
     else:
-        images = tuple(file for text in values["image"] for file in _channel_files(_path(text, folder)))
-        labels = tuple(_path(text, folder) for text in values["label"])
+        images = tuple(file for text in values["image"] for file in _channel_files(listed_path(text, folder)))
+        labels = tuple(listed_path(text, folder) for text in values["label"])
         ids = {kind: values[kind][0] for kind in _PATIENT_COLUMNS if values[kind]}
-        yield Row(where, images, labels, SIDES[side.lower()] if side else split, ids)
+        yield Row(
+            where, images, labels, SIDES[side.lower()] if side else split, ids, int(number[1]) if number[1] else None
+        )
 
 
-def _path(text: str, folder: Path) -> Path:
+def listed_path(text: str, folder: Path) -> Path:
     """The list may come from another system: Windows writes backslashes, and macOS spells accents its own way."""
     path = os.path.normpath(folder / text.replace("\\", "/"))
     spellings = [Path(path), *(Path(unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))]

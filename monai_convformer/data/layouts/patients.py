@@ -5,27 +5,18 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from monai_convformer.data.files.names import PICTURE, suffix_of
 from monai_convformer.data.layouts.pairing import grouped
 from monai_convformer.data.layouts.records import Case, Findings
-from monai_convformer.data.layouts.words import SIDES, whole
-
-_SITES = r"site|cent(?:er|re)|hospital|cohort"
-_SCANS = r"slice|frame|phase|visit|session|ses|series|day|ed|es"
+from monai_convformer.data.layouts.series import MANY, series_by_name
+from monai_convformer.data.layouts.words import NOT_A_PERSON, SCANS, SIDE, SITES, YEAR, folded, whole
 
 _PATIENT = whole(r"(?:patient|pat|subject|subj|sub)[ _-]?\d+(?!\d)")
 # Weaker words. After other text, p1 is more likely a patch or a page.
 _PERSONAL = whole(r"(?:(?:case|id|pid|^p)[ _-]?\d+|p[ _-]?\d\d+)(?!\d)")
-_NOT_A_PERSON = re.compile(
-    rf"(?:{_SITES}|{_SCANS}|vendor|scanner|fold|part|batch|group|class|type|grade|stage|task|set|data|dataset|v)"
-    r"[ _-]?\d+",
-    re.IGNORECASE,
-)
-_YEAR = re.compile(r"\D*(?:19[89]|20[0-3])\d")
-_SITE = whole(rf"(?:{_SITES})[ _-]?[^\W_]+")
-_SIDE = whole("|".join(SIDES))
-_SCAN = whole(rf"(?:{_SCANS})(?:[ _-]?\d+)?")
-# Fewer numbered folders than this are more likely classes or image sizes than people.
-_MANY_FOLDERS = 5
+_PATCH = re.compile(r"((?:slide|wsi|im(?:g|age)?|tile)[ _-]?\d+[ _-])p[ _-]?\d+", re.IGNORECASE)
+_SITE = whole(rf"(?:{SITES})[ _-]?[^\W_]+")
+_SCAN = whole(rf"(?:{SCANS})(?:[ _-]?\d+)?")
 _STATE_THEM = "To state who is who, list the cases in a CSV file with a 'patient' column."
 
 
@@ -36,6 +27,7 @@ class _Claim:
     case: Case
     origin: str = ""
     guessed: bool = False
+    sure: bool = True
 
     @property
     def side(self) -> str:
@@ -49,18 +41,55 @@ def with_patients(cases: Sequence[Case], findings: Findings) -> list[Case]:
         for level, folder in enumerate(_numbered_folders(case)):
             levels[level].add(folder)
     # What every file is called (p53_001, p53_002) names no patient.
-    by_stem = len({match[0] for case in cases if (match := _PERSONAL.search(case.name.rpartition("/")[2]))}) > 1
-    people = {level: len(names) for level, names in levels.items() if not all(map(_YEAR.fullmatch, names))}
-    claims = [_Claim(case) if case.group else _guess(case, people, by_stem) for case in cases]
-    _check_sides([claim for claim in claims if claim.case.group], findings)
-    return [claim.case for claim in claims]
+    by_stem = len({found[0] for case in cases if (found := _personal_in_stem(case))}) > 1
+    people = {level: len(names) for level, names in levels.items() if not all(map(YEAR.fullmatch, names))}
+    claims = _with_series(
+        [
+            _Claim(replace(case, group=_one_spelling(case.group))) if case.group else _guess(case, people, by_stem)
+            for case in cases
+        ]
+    )
+    _check_sides([claim for claim in claims if claim.case.group and claim.sure], findings)
+    return _identified(claims)
+
+
+def _one_spelling(patient: str) -> str:
+    """For `P017`, `p17` and `P-017`, and for the `17.0` that a spreadsheet makes of `017`."""
+    words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"^(\d+)\.0$", r"\1", folded(patient)))
+    return " ".join(word.lstrip("0") or "0" for word in words) or patient
+
+
+def _with_series(claims: list[_Claim]) -> list[_Claim]:
+    """Where no word names a patient, the files of one scan stand in for one."""
+    rest = [index for index, claim in enumerate(claims) if not claim.case.group]
+    pictures = all(suffix_of(claims[index].case.images[0]) in (*PICTURE, ".dcm") for index in rest)
+    for index, series in zip(rest, series_by_name([claims[i].case.name for i in rest], pictures), strict=True):
+        if series:
+            claims[index] = _Claim(replace(claims[index].case, group=series.key), guessed=True, sure=series.sure)
+    return claims
+
+
+def _identified(claims: Sequence[_Claim]) -> list[Case]:
+    """Tell apart the people who only share a number, and join the spellings of one."""
+    known = [claim for claim in claims if claim.case.group and claim.sure]
+    first_side: dict[tuple[str, str | None], str] = {}
+    for claim in sorted(known, key=lambda claim: claim.side != "train"):
+        first_side.setdefault((claim.origin, claim.case.group), claim.side)
+
+    def patient(claim: _Claim) -> str | None:
+        if not claim.case.group or not claim.sure:
+            return None
+        anew = claim.side if first_side[claim.origin, claim.case.group] != claim.side else ""
+        return "/".join(filter(None, (anew, claim.origin, _one_spelling(claim.case.group))))
+
+    return [replace(claim.case, patient=patient(claim)) for claim in claims]
 
 
 def _guess(case: Case, people: dict[int, int], by_stem: bool) -> _Claim:
     patient = next(_candidates(case, people, by_stem), None)
     if patient is None:
         return _Claim(case)
-    before = _SCAN.sub("", _SIDE.sub("", case.name.partition(patient)[0]))
+    before = _SCAN.sub("", SIDE.sub("", case.name.partition(patient)[0]))
     origin = re.sub(r"[\W_]", "", "".join([before, *_SITE.findall(case.name)])).lower()
     if patient.isdigit():  # plain numbers often start again in each split
         patient = "/".join(filter(None, (case.split, patient)))
@@ -74,10 +103,14 @@ def _candidates(case: Case, people: dict[int, int], by_stem: bool) -> Iterator[s
         yield from _PERSONAL.findall(folder)
     for level, folder in enumerate(_numbered_folders(case)):
         carried = not folder.isdigit() and case.images[0].name.startswith(folder)
-        if level in people and (carried or people[level] >= _MANY_FOLDERS):
+        if level in people and (carried or people[level] >= MANY):
             yield folder
     if by_stem:
-        yield from _PERSONAL.findall(case.name.rpartition("/")[2])
+        yield from _personal_in_stem(case)
+
+
+def _personal_in_stem(case: Case) -> list[str]:
+    return _PERSONAL.findall(_PATCH.sub(r"\1", case.name.rpartition("/")[2]))
 
 
 def _folders(case: Case) -> list[str]:
@@ -85,7 +118,7 @@ def _folders(case: Case) -> list[str]:
 
 
 def _numbered_folders(case: Case) -> list[str]:
-    return [name for name in _folders(case) if name[-1].isdigit() and not _NOT_A_PERSON.fullmatch(name)]
+    return [name for name in _folders(case) if name[-1].isdigit() and not NOT_A_PERSON.fullmatch(name)]
 
 
 def _check_sides(claims: Sequence[_Claim], findings: Findings) -> None:
@@ -122,5 +155,5 @@ def _restarts(sides: Sequence[Sequence[_Claim]]) -> bool:
     if len(set(map(min, runs))) > 1 or any(max(run) - min(run) >= 1.5 * len(run) for run in runs):
         return False
     # Slices dealt out at random give such runs too, but of about one length, and no name is on two sides.
-    names = [{_SIDE.sub("", claim.case.name) for claim in side} for side in sides]
+    names = [{SIDE.sub("", claim.case.name) for claim in side} for side in sides]
     return bool(set.intersection(*names)) or 1 < min(map(len, runs)) <= max(map(len, runs)) / 2

@@ -15,7 +15,26 @@ class Case:
     images: tuple[Path, ...]
     labels: tuple[Path, ...]
     split: Side | None = None
-    group: str | None = None
+    group: str | None = None  # cases that share it stay on one side of a drawn split
+    patient: str | None = None  # where a group is surely one person: the same in every folder that holds their scans
+    fold: int | None = None
+
+
+@dataclass(frozen=True)
+class Fold:
+    """Names of cases."""
+
+    train: frozenset[str]
+    val: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Folds:
+    """The folds that `source` gives, by their own numbers. Any of `problems` rules out training on a fold."""
+
+    source: Path | None = None
+    by_number: dict[int, Fold] = field(default_factory=dict)
+    problems: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -29,6 +48,7 @@ class Listing:
     modalities: tuple[str, ...] = ()
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    folds: Folds = field(default_factory=Folds)
 
 
 @dataclass

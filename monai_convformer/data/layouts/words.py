@@ -18,11 +18,22 @@ SIDES: dict[str, Side] = {
     "testing": "test",
 }
 SEPARATORS = " _-."
+SITES = r"site|cent(?:er|re)|hospital|cohort"
+SCANS = r"slice|frame|phase|visit|session|ses|series|day|ed|es"
+NOT_A_PERSON = re.compile(
+    rf"(?:{SITES}|{SCANS}|vendor|scanner|fold|part|batch|group|class|type|grade|stage|task|set|data|dataset|v)"
+    r"[ _-]?\d+",
+    re.IGNORECASE,
+)
+YEAR = re.compile(r"\D*(?:19[89]|20[0-3])\d")
 
 
 def whole(words: str) -> re.Pattern[str]:
     """Match any of `words` on its own, or with a number right after it as in `label0001`."""
     return re.compile(rf"(?<![^\W_])(?:{words})(?![^\W\d_])", re.IGNORECASE)
+
+
+SIDE = whole("|".join(SIDES))
 
 
 def spaced(name: str) -> str:

@@ -1,8 +1,8 @@
-"""What the images show: the kind of intensity, the classes, and which mirror images are plausible."""
+"""What the masks show: the classes, and which mirror images are plausible."""
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -15,24 +15,32 @@ from monai_convformer.utils.errors import UserError
 
 Value = TypeVar("Value")
 
-
-def intensity_rule(facts: Sequence[Facts], modalities: Sequence[str]) -> str:
-    if most([case.picture for case in facts]):
-        return "photo"
-    declared_ct = all("ct" in modality.lower() for modality in modalities)
-    return "ct" if declared_ct and most([case.hounsfield and case.channels == 1 for case in facts]) else "mri"
+FEW_CASES = 5  # fewer than this cannot show which of them is the odd one
 
 
 def most(values: Sequence[Value]) -> Value:
     return Counter(values).most_common(1)[0][0]
 
 
-def ct_window(facts: Sequence[Facts]) -> tuple[float, float]:
-    """The foreground's range in nearly all cases, widened so that its surroundings keep their contrast."""
-    lows, highs = np.array([case.foreground_range for case in facts if case.foreground_range] or [(-1000, 1000)]).T
-    low, high = np.percentile(lows, 10), np.percentile(highs, 90)
-    margin = max(0.25 * (high - low), 50)
-    return round(low - margin), round(high + margin)
+def without_values(facts: Sequence[Facts], unwanted: Collection[int]) -> list[Facts]:
+    return [_keeping(case, case.structures.keys() - unwanted) for case in facts]
+
+
+def without_lone_classes(facts: Sequence[Facts]) -> Sequence[Facts]:
+    """The classes that shape the plan: of five cases or more, not those that a single one has."""
+    cases = Counter(part.name or value for case in facts for value, part in case.structures.items())
+    if len(facts) < FEW_CASES or max(cases.values()) == 1:
+        return facts
+    return [_keeping(case, {v for v, part in case.structures.items() if cases[part.name or v] > 1}) for case in facts]
+
+
+def _keeping(case: Facts, values: Collection[int]) -> Facts:
+    return case.model_copy(update={"structures": {v: part for v, part in case.structures.items() if v in values}})
+
+
+def nearly_all(holds: Sequence[bool]) -> bool:
+    """All but one in ten, or but one of five."""
+    return len(holds) - sum(holds) <= max(len(holds) // 10, len(holds) >= FEW_CASES)
 
 
 def label_values(facts: Sequence[Facts], declared: Mapping[int, str]) -> dict[str, int]:
@@ -85,7 +93,11 @@ def mirror_axes(facts: Sequence[Facts], names: Sequence[str]) -> list[int]:
             gaps[one, other].append(np.subtract(centres[one], centres[other]))
     sided = np.zeros(dims, dtype=bool)
     for pair in gaps.values():
-        sided |= np.abs(np.mean(pair, axis=0)) > np.maximum(np.std(pair, axis=0), 0.03)
+        if len(pair) >= min(FEW_CASES, max(map(len, gaps.values())) / 2):
+            usual = np.sort(pair, axis=0)
+            if len(pair) >= 2 * FEW_CASES:  # the farthest case each way counts as the next
+                usual = usual.clip(usual[1], usual[-2])
+            sided |= np.abs(usual.mean(axis=0)) > np.maximum(usual.std(axis=0), 0.03)
     sideways = 1 if most([case.picture for case in facts]) else 0  # a picture's rows come first
     if any(side in name.lower() for name in names for side in ("left", "right")):
         sided[sideways] = True

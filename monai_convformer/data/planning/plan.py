@@ -9,8 +9,10 @@ import numpy as np
 from monai_convformer.data.channels import channel_names
 from monai_convformer.data.layouts import Listing
 from monai_convformer.data.planning import content, geometry
-from monai_convformer.data.planning.content import most
+from monai_convformer.data.planning.content import most, nearly_all
+from monai_convformer.data.planning.intensity import plan_intensity
 from monai_convformer.data.planning.recipes import RECIPES, Recipe
+from monai_convformer.data.planning.screening import stray_values
 from monai_convformer.data.survey import Facts
 from monai_convformer.data.task import Task
 from monai_convformer.networks import PRESETS
@@ -33,20 +35,25 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
     task.setdefault("channels", most([case.channels for case in facts]))
     names = most([channel_names(case.images) for case in listing.cases] or [()])
     task.setdefault("channel_names", names if len(names) == task["channels"] else ())
-    task.setdefault("oriented", image_dims == 3 and all(case.oriented for case in facts))
-    task.setdefault("intensity", "ct" if task.get("window") else content.intensity_rule(facts, listing.modalities))
-    task["window"] = (task.get("window") or content.ct_window(facts)) if task["intensity"] == "ct" else None
+    task.setdefault("oriented", image_dims == 3 and nearly_all([case.oriented for case in facts]))
+    plan_intensity(task, facts, listing)
+    declared = {*task.get("labels", {}).values(), *listing.label_names}
+    aliases = task.get("label_aliases", {})
+    strays = stray_values(facts) - declared - {*aliases.values()}
+    if any(case.structures for case in content.without_values(facts, {*strays, *aliases})):
+        facts = content.without_values(facts, {*strays, *aliases})
     if "labels" not in task:
         task["labels"] = content.label_values(facts, listing.label_names)
         if content.spelled_two_ways(facts) and [*task["labels"].values()] == [0, 255]:
-            task.setdefault("label_aliases", {1: 255})
+            task["label_aliases"] = {1: 255} | aliases
     refuse(content.label_conflicts(task["labels"], listing))
+    facts = content.without_lone_classes(facts)
     whole_image = _plan_geometry(task, facts, recipe, source)
 
     dims = len(task["patch"])
     safe = content.mirror_axes(facts, list(task["labels"]))
     seen = np.array([geometry.working_axes(case, task["slice_axis"]) for case in facts])  # stacks may lie any way
-    mirrors = np.flatnonzero(np.isin(seen, safe).all(axis=0)).tolist()
+    mirrors = [axis for axis, stacks in enumerate(np.isin(seen, safe).T) if nearly_all(stacks)]
     defaults = {
         "label_aliases": {},
         "variant": "full",
@@ -109,10 +116,12 @@ def describe(task: Task) -> str:
     grid = f"at {by(task.spacing)} mm" if task.spacing else f"resized to {by(task.size or ())}"
     slices = "" if task.slice_axis is None else ", slice by slice"
     window = " from {:g} to {:g} HU".format(*task.window) if task.window else ""
+    rules = "+".join(task.channel_intensity) or task.intensity
+    filled = ", from filled outlines" * (task.outlines == "fill")
     return "\n".join(
         [
-            f"  images   {task.image_dims}D {task.intensity}{window}, {task.channels} channel(s), {grid}{slices}",
-            f"  labels   {', '.join(f'{name} = {value}' for name, value in task.labels.items())}",
+            f"  images   {task.image_dims}D {rules}{window}, {task.channels} channel(s), {grid}{slices}",
+            f"  labels   {', '.join(f'{name} = {value}' for name, value in task.labels.items())}{filled}",
             f"  network  {task.spatial_dims}D {task.preset} ({task.variant}), patch {by(task.patch)}, "
             f"strides {' '.join(''.join(map(str, stage)) for stage in task.strides)}",
             f"  training batch {task.batch_size}, {task.optimizer} at {task.learning_rate:g}, "

@@ -13,9 +13,13 @@ from monai_convformer.data.files.read import read_file
 from monai_convformer.data.files.scan import picture_scan
 from monai_convformer.data.files.values import whole_numbers
 from monai_convformer.data.layouts import Case
-from monai_convformer.data.splits import Split, without_leaks
+from monai_convformer.data.layouts.patients import with_patients
+from monai_convformer.data.layouts.records import Findings
+from monai_convformer.data.learned import Learned
+from monai_convformer.data.splits import Split, recorded_split
 from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task
+from monai_convformer.data.ties import Ties
 from monai_convformer.options import TrainOptions
 from monai_convformer.trained.locations import CHECKPOINT, OWN_BUNDLE, RECORD, WEIGHTS, shipped_models
 from monai_convformer.trained.model import TrainedModel
@@ -55,9 +59,7 @@ class Round(Run):
         self.base = TrainedModel(None, bundle_root)
         self.handed, self.epochs, self.weights = (train, val), epochs, Path(weights or self.base.weights)
         origin = self.weights.parent.parent  # may be a round that was stopped, of which the bundle knows nothing
-        self.learned = self.base.record.learned | (
-            read_record(origin).learned if (origin / RECORD).is_file() else set()
-        )
+        self.learned = self.base.record.met | (read_record(origin).met if (origin / RECORD).is_file() else Learned())
         super().__init__(options, config)
 
     @property
@@ -105,15 +107,15 @@ class Round(Run):
         train, val = ([self._case(item) for item in side] for side in self.handed)
         facts, problems = survey([*train, *val], self.options.cache)
         refuse(problems)
-        digests = {name: case.pixels for name, case in facts.items()}
-        # The split shifts as labels arrive, and a case that the model has learned cannot validate it.
-        unseen = [case for case in val if digests[case.name] not in self.learned]
-        split, leaks = without_leaks(Split((*train, *(c for c in val if c not in unseen)), (*unseen,), ()), digests)
-        for leak in leaks:
-            logger.warning(leak)
+        cases = with_patients([*train, *val], Findings(Path()))
+        ties, learned = Ties.of(cases, facts), self.learned.among(cases, facts)
+        # The split shifts as labels arrive, and a case that the model learns or has learned cannot validate it.
+        unfit = learned | {case.name for case in train}
+        unseen = {name for group in ties.groups(cases) if unfit.isdisjoint(group) for name in group}
+        split = recorded_split(cases, {"train": facts.keys() - unseen, "val": unseen, "test": ()})
         if not split.train:
             raise UserError("There is no labelled case to train on. Submit a label first, or lower val_split.")
-        return Study(self.base.task, split, facts)
+        return Study(self.base.task, split, facts, ties)
 
     def _case(self, item: Mapping[str, str]) -> Case:
         image, label = Path(item["image"]), Path(item["label"])

@@ -16,6 +16,7 @@ from monai.bundle import ConfigParser
 from torch import nn
 
 from monai_convformer import __version__
+from monai_convformer.data.learned import Learned, marks_of
 from monai_convformer.data.splits import Split
 from monai_convformer.data.task import Task, read_task
 from monai_convformer.data.transforms import refuse_unrepeatable_steps
@@ -31,7 +32,7 @@ from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import PARTIAL, digest
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.config import Config
-from monai_convformer.workflows.dataset import Study, as_data, study, typed_choices
+from monai_convformer.workflows.dataset import Study, as_data, resumed_study, study, typed_choices
 
 logger = logging.getLogger(__name__)
 
@@ -122,14 +123,14 @@ class Run:
         options = self.options
         base = TrainedModel(options.finetune) if options.finetune else None
         preprocessing = _own_preprocessing(self.config.plain())
-        found = study(options, options.seed or 0, typed_choices(options), base=base.task if base else None)
+        found = study(options, options.seed or 0, typed_choices(options), base=base)
         phantom = options.dataset_dir is None
         minutes = options.minutes or (PHANTOM_MINUTES if phantom and not options.iterations else None)
         iterations = None if minutes else options.iterations or found.task.iterations
         own = {"iterations": iterations, "minutes": minutes, "phantom": phantom, "preprocessing": preprocessing}
-        return found, self._new_record(found, base.record.learned if base else set(), **own)
+        return found, self._new_record(found, base.record.met if base else Learned(), **own)
 
-    def _new_record(self, found: Study, learned_before: set[str], **own: Any) -> Record:
+    def _new_record(self, found: Study, before: Learned, **own: Any) -> Record:
         options, threads = self.options, f"{torch.get_num_threads()} CPU threads"
         packages = {name: version(name) for name in ("monai", "torch", "numpy", "pytorch-ignite", "numba")}
         return Record(
@@ -140,7 +141,8 @@ class Run:
             device=torch.cuda.get_device_name(options.device) if options.on_gpu else threads,
             task=found.task.model_dump(mode="json"),
             config=self.config.plain(),
-            learned_before=sorted(learned_before),
+            learned_before=sorted(before.images),
+            learned_marks=tuple(sorted(before.marks | marks_of(found.split.train, found.facts))),
             **_data_fields(found),
             **own,
         )
@@ -166,7 +168,7 @@ class Run:
             raise refuse(f"another task, preset or variant, which is in its {TASK}")
         if record.phantom != (self.options.dataset_dir is None):
             raise refuse("the phantom" if record.phantom else "a --dataset_dir, which is needed again")
-        found = study(self.options.model_copy(update={"fold": record.fold}), record.seed, task.model_dump())
+        found = resumed_study(self.options, task, record.split)
         if _data_fields(found) != record.model_dump(include={"data", "split"}):
             raise refuse(f"other data than {self.options.dataset_dir} now holds")
         return found, record

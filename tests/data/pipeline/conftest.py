@@ -10,7 +10,7 @@ from PIL import Image
 
 from monai_convformer.data.layouts import Listing
 from monai_convformer.data.planning import plan
-from monai_convformer.data.survey import Facts, Structure
+from monai_convformer.data.survey import Channel, Facts, Structure
 from monai_convformer.data.transforms import LoadScand, NormalizeByRuled, ToScanGridd, ToWorkingGridd
 
 
@@ -18,14 +18,16 @@ class Make:
     """Builders of the made-up facts, tasks and files that these tests share."""
 
     @staticmethod
-    def facts(shape, spacing=None, centres=None, thickness=12.0, names=None, **others):
+    def facts(shape, spacing=None, centres=None, thickness=12.0, names=None, channels=1, hounsfield=False, **others):
         """A case's facts, with a structure at each of `centres`, by value. Without a spacing it is a picture."""
+        sizes = dict.fromkeys(("voxels", "piece", "enclosed"), 500)
         structures = {
-            value: Structure(name=(names or {}).get(value), centre=centre, thickness=[thickness] * len(shape))
+            value: Structure(name=(names or {}).get(value), centre=centre, thickness=[thickness] * len(shape), **sizes)
             for value, centre in ({1: [0.5] * len(shape)} if centres is None else centres).items()
         }
-        usual = {"channels": 1, "picture": spacing is None, "oriented": spacing is not None, "hounsfield": False}
-        usual |= {"pixels": "", "masks": "", "blank": False, "frame": 0, "foreground_range": (100, 300)}
+        usual = {"picture": spacing is None, "oriented": spacing is not None, "blank": False, "frame": 0, "rim": None}
+        usual |= {"intensities": [Channel(hounsfield=hounsfield, has_air=hounsfield, foreground=(100, 300))] * channels}
+        usual |= {"pixels": "", "sketch": "", "masks": ""}
         return Facts(shape=shape, spacing=spacing or [1, 1], structures=structures, **usual | others)
 
     @staticmethod

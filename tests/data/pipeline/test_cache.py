@@ -50,7 +50,7 @@ def test_facts_are_in_working_order(make, tmp_path):
         "label": make.file(tmp_path / "b.nii", MASK, affine=stored),
     }
     facts = surveyed(case, tmp_path)
-    assert (facts.shape, facts.spacing, facts.foreground_range[0]) == ([30, 40, 20], [2, 1, 3], 50)
+    assert (facts.shape, facts.spacing, facts.intensities[0].foreground[0]) == ([30, 40, 20], [2, 1, 3], 50)
     assert facts.structures[1].centre == pytest.approx([8 / 30, 1 - 15 / 40, 5.5 / 20])
     assert (facts.structures[1].thickness, facts.structures[2].thickness) == ([6, 10, 3], [1, 1, 1])
 

@@ -60,9 +60,9 @@ def many_thick_slices(make, root):
     return {"slice_axis": None, "spacing": (1, 1, 5)}
 
 
-def ct_with_a_speck_and_an_empty_mask(make, root):
+def ct_with_a_small_rare_class_and_an_empty_mask(make, root):
     def change(number, image, mask):
-        mask[0, 0, 0] = 2 * (number == 0)
+        mask[:2, :2, :2] = 2 * (number == 0)
         return np.where(mask, np.int16(200), image - np.int16(220)), mask * (number < 3)
 
     folders(make, root, (16, 16, 16), change, count=4)
@@ -152,7 +152,7 @@ def dicom_series(make, root):
         nnunet_channels,
         few_thick_sagittal_slices,
         many_thick_slices,
-        ct_with_a_speck_and_an_empty_mask,
+        ct_with_a_small_rare_class_and_an_empty_mask,
         one_scan_smaller_than_any_patch,
         two_scans_of_unlike_size,
         thin_lines_in_large_pictures,
