@@ -17,11 +17,12 @@ from monai_convformer.data.grid import Axes
 from monai_convformer.data.layouts import Case
 from monai_convformer.data.likeness import sketch
 from monai_convformer.data.parallel import map_cases
+from monai_convformer.data.scope import Scope
 from monai_convformer.data.task import MOST_CLASSES
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import atomic_write, digest
 
-VERSION = "2"  # part of the cache key: raise it when the facts or the readers change
+VERSION = "3"  # part of the cache key: raise it when the facts or the readers change
 SAMPLES = 200_000  # enough voxels for a percentile or a centre
 THIN = {2: 6, 3: 2.5}  # only a structure with runs as short as this can be specks or an outline
 
@@ -64,6 +65,7 @@ class Facts(BaseModel):
     blank: bool  # whether the image has one value throughout
     frame: int  # the label value that covers nearly all of the image's edge, or 0
     rim: Rim | None
+    scope: Scope = Scope()
     structures: dict[int, Structure]  # by stored value, without the background
 
     @property
@@ -96,7 +98,10 @@ def survey(cases: Sequence[Case], cache_dir: Path, fill: bool = False) -> tuple[
         images = sorted(case.images, key=channel_ending)
         facts = cached_facts(images, case.labels)
         if facts.channels == len(images):
-            facts.intensities = [facts.intensities[images.index(image)] for image in case.images]
+            order = [*map(images.index, case.images)]
+            facts.intensities = [facts.intensities[index] for index in order]
+            levels = tuple(facts.scope.brightness[index] for index in order if index < len(facts.scope.brightness))
+            facts.scope = facts.scope.model_copy(update={"brightness": levels})
         return case.name, facts
 
     found, problems = map_cases(named_facts, cases, "Reading")
@@ -144,6 +149,7 @@ def _facts(scan: Scan, labels: Labels, masks: str, fill: bool) -> Facts:
         blank=bool(image.min() == image.max()),
         frame=rim.value if rim and rim.edge > 0.9 and 0 in labels.counts else 0,
         rim=rim,
+        scope=Scope.of(scan),
         structures=structures,
     )
 

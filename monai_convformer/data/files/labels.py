@@ -2,34 +2,27 @@
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from monai_convformer.data.files.grids import on_grid
-from monai_convformer.data.files.guards import reading
-from monai_convformer.data.files.names import NRRD, suffix_of
-from monai_convformer.data.files.read import Paths, as_paths, read_file
+from monai_convformer.data.files.layers import Layer, read_layers
+from monai_convformer.data.files.read import Paths, as_paths
 from monai_convformer.data.files.scan import Scan
-from monai_convformer.data.files.soft_masks import crisp
-from monai_convformer.data.files.text_headers import slicer_segments
-from monai_convformer.data.files.values import compact, count_values, from_colours, spell, translate, whole_numbers
+from monai_convformer.data.files.values import count_values, spell, translate
 from monai_convformer.utils.errors import UserError
 
 
 @dataclass(frozen=True)
-class Labels:
-    values: np.ndarray = field(repr=False)  # the stored values, in the image's spatial shape
-    names: dict[int, str]  # by stored value; only 3D Slicer's segmentations have them
-    counts: dict[int, int]  # voxels by stored value, for the values that occur
-    source: Path
+class Labels(Layer):
+    """All of a case's layers in one."""
 
 
 def read_labels(paths: Paths, image: Scan) -> Labels:
     """Read the masks of an image onto its grid and join them. Segments that share a name share a value."""
-    layers = (layer for path in as_paths(paths) for layer in _read_layers(path, image))
+    found = (Labels(**vars(layer)) for path in as_paths(paths) for layer in read_layers(path, image))
+    layers = (_translated(layer, _values_by_name(layer, {}, set())) for layer in found)
     labels = next(layers)
     for layer in layers:
         labels = _join(labels, _renumbered(layer, labels, image.is_picture))
@@ -67,20 +60,6 @@ def to_classes(
         expected = "a binary mask has one value besides 0" if binary else f"the task's are {spell(stored)}"
         raise UserError(f"{labels.source}: holds the unknown label values {spell(unknown)}; {expected}.")
     return translate(labels.values, classes)
-
-
-def _read_layers(path: Path, image: Scan) -> Iterator[Labels]:
-    scan = read_file(path, as_mask=True)
-    with reading(path):
-        segments = slicer_segments(path) if suffix_of(path) in NRRD else {}
-    array = whole_numbers(scan.array, path)
-    if scan.is_picture:
-        array = compact(crisp(from_colours(array) if len(array) == 3 else array[0], path))[None]
-    elif len(array) > 1 and not segments:
-        raise UserError(f"{path}: holds {len(array)} volumes. Save the labels as one, with a value for each class.")
-    for index, values in enumerate(on_grid(replace(scan, array=array), image, allow_crop=True)):
-        layer = Labels(values, segments.get(index, {}), count_values(values), path)
-        yield _translated(layer, _values_by_name(layer, {}, set()))
 
 
 def _renumbered(layer: Labels, earlier: Labels, is_picture: bool) -> Labels:
