@@ -63,7 +63,7 @@ def neighbours(sketches: Mapping[str, bytes]) -> list[Pair]:
     near, least = likeness(1), NEIGHBOUR
     # Slices grow less alike with distance, unlike pictures that only share a scanner. Their scans part at the dips.
     if len(names) >= 12 and (typical := np.median(near)) > SEQUENCE and typical - np.median(likeness(5)) > 0.15:
-        least = 0.4 * typical
+        least = typical / 3
     return [(names[index], names[index + 1]) for index in np.flatnonzero(near > least)]
 
 

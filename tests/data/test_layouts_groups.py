@@ -91,10 +91,26 @@ def listed(root, header, *cells):
     return find_dataset(root / "list.csv")
 
 
-@pytest.mark.parametrize(("one", "other"), [("P017", "p017"), ("P-017", "p 17"), ("017", "17.0"), ("Zoë", "ZOE\u0308")])
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("P017", "p017"),
+        ("P-017", "p 17"),
+        ("017", "17.0"),
+        ("1017", "1,017"),
+        ("1017", "1.017E+03"),
+        ("Zoë", "ZOE\u0308"),
+    ],
+)
 def test_spellings_of_a_patient_are_one(tmp_path, one, other):
-    assert "One patient" in listed(tmp_path, "split,patient", f"train,{one}", f"test,{other}").problems[0]
-    assert not listed(tmp_path, "split,patient", f"train,{one}", f"test,{other}1").problems
+    assert "One patient" in listed(tmp_path, "split,patient", f"train,{one}", f'test,"{other}"').problems[0]
+    assert not listed(tmp_path, "split,patient", f"train,{one}1", f'test,"{other}"').problems
+
+
+@pytest.mark.parametrize("cell", ["NaN", "n/a", "#N/A", "#DIV/0!"])
+def test_a_missing_value_is_no_patient(tmp_path, cell):
+    listing = listed(tmp_path, "split,patient", f"train,{cell}", f"test,{cell}", "test,1")
+    assert not listing.problems and "no patient is given" in listing.notes[0]
 
 
 def validated(listing):

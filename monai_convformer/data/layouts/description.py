@@ -48,6 +48,8 @@ def label_names(description: dict[str, Any], path: Path) -> dict[int, str]:
                 f"{path}: the label '{name}' is a region of several values, {number}. Region-based training is not "
                 "supported: give each stored value its own name."
             )
+        if isinstance(number, float) and number.is_integer():
+            number = int(number)
         if name == "ignore":
             raise UserError(f"{path}: nnU-Net's 'ignore' label is not supported. Use fully labelled cases.")
         if not str(number).isdecimal() or int(number) in names:
@@ -60,7 +62,7 @@ def modalities(description: dict[str, Any], path: Path) -> tuple[str, ...]:
     key = "channel_names" if "channel_names" in description else "modality"
     value = description.get(key)
     names = _mapping([value] if isinstance(value, str) else value, key, path)
-    return tuple(str(names[number]) for number in sorted(names, key=lambda number: number.zfill(4)))
+    return tuple(str(names[number] or "") for number in sorted(names, key=lambda number: number.zfill(4)))
 
 
 def _mapping(value: Any, key: str, path: Path) -> dict[str, Any]:

@@ -40,8 +40,8 @@ _COLUMNS = {
     "fold": rf"(?:k ?|cv ?|val(?:idation)? )?fold(?:{_NUMBER}| ?index| ?idx)?",
     **_PATIENT_COLUMNS,
 }
-# The ways to say "in no fold" come last.
-_FOLD = re.compile(r"(?:fold[ _-]?)?(\d{1,6})(?:[.,]0+)?|-1(?:[.,]0+)?|nan?|n/a|none|null|-|", re.IGNORECASE)
+_NO_VALUE = re.compile(r"nan?|#?n/a|none|null|unknown|[-?]|#[\w/]+[!?]", re.IGNORECASE)  # the last is Excel's error
+_FOLD = re.compile(r"(?:fold[ _-]?)?(\d{1,6})(?:[.,]0+)?|-1(?:[.,]0+)?|", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,8 @@ def _row(
     for name, value in fields:
         if kind := _column(name):
             texts = (str(item).strip() for item in (value if isinstance(value, list) else [value]) if item is not None)
-            values[kind] += filter(None, texts)
+            optional = kind == "fold" or kind in _PATIENT_COLUMNS
+            values[kind] += [text for text in texts if text and not (optional and _NO_VALUE.fullmatch(text))]
     side, fold = next(iter(values["split"]), None), next(iter(values["fold"]), "")
     if fold.lower() in SIDES:  # some call their splits folds
         side, fold = side or fold, ""

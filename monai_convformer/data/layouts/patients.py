@@ -1,9 +1,11 @@
 """Which cases belong to one patient, as far as their names tell, and whether one stands in two splits."""
 
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
 
 from monai_convformer.data.files.names import PICTURE, suffix_of
 from monai_convformer.data.layouts.pairing import grouped
@@ -54,8 +56,13 @@ def with_patients(cases: Sequence[Case], findings: Findings) -> list[Case]:
 
 
 def _one_spelling(patient: str) -> str:
-    """For `P017`, `p17` and `P-017`, and for the `17.0` that a spreadsheet makes of `017`."""
-    words = re.findall(r"[^\W\d_]+|\d+", re.sub(r"^(\d+)\.0$", r"\1", folded(patient)))
+    """For `P017`, `p17` and `P-017`, and for the `17.0` or `1,017` that a spreadsheet makes of a number."""
+    text = folded(unicodedata.normalize("NFKC", patient))
+    if re.fullmatch(r"[1-9]\d{0,2}([,. '])\d{3}(?:\1\d{3})*", text):
+        text = re.sub(r"\D", "", text)
+    elif re.fullmatch(r"\d+\.0|\d\.\d+e\+?\d\d?", text):
+        text = f"{Decimal(text):.0f}"
+    words = re.findall(r"[^\W\d_]+|\d+", text)
     return " ".join(word.lstrip("0") or "0" for word in words) or patient
 
 

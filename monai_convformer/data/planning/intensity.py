@@ -38,13 +38,13 @@ def plan_intensity(task: dict[str, Any], facts: Sequence[Facts], listing: Listin
 def _rule(task: dict[str, Any], index: int, facts: Sequence[Facts], modalities: Sequence[str], usual: str) -> str:
     declared = modalities if len(modalities) == task["channels"] else ()
     names = declared or task["channel_names"]
-    name = names[index].strip().casefold() if index < len(names) else ""
+    name = names[index].strip(" .").casefold() if index < len(names) else ""
     if name in RULES or usual == "photo":
         return RULES.get(name, usual)
     channels = _channels(facts, index)
     if not channels or not most([channel.hounsfield for channel in channels]):
         return usual
-    if declared:
+    if declared and name:
         return "ct" if name == "ct" else usual
     if name and not name.isdigit():
         return "ct" if name in ("ct", "cta") else usual
