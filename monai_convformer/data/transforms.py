@@ -43,6 +43,7 @@ class LoadScand(Transform):
             "spatial_dims": task.image_dims,
             "channels": task.channels,
             "oriented": task.oriented,
+            "by_slices": task.slice_axis is not None,
         }
         self.space, self.channel_names = LabelSpace(task), task.channel_names
         self.ct_channels = [index for index, rule in enumerate(task.channel_rules) if rule == "ct"]

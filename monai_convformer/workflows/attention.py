@@ -49,7 +49,7 @@ def attention_picture(
         raise UserError("--model: its network has no deformable attention.")
     pixels = _patch(shown, start, task.patch, float(shown.min())).numpy()
     spacing = task.spacing or np.multiply(grid.axes.arrange(scan.spacing), grid.scan_shape) / grid.shape
-    return draw_samples(Scene(pixels, [], [*spacing], scan.is_picture, window=task.window), within, blocks)
+    return draw_samples(Scene(pixels, [], [*spacing], scan.is_picture, window=task.display_window), within, blocks)
 
 
 def _middle(classes: np.ndarray) -> np.ndarray:

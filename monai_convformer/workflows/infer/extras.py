@@ -40,7 +40,7 @@ class Extra:
 
 
 def _preview(path: Path, case: Case, task: Task) -> None:
-    path.write_bytes(as_jpeg(overlay(case["scan"], case["mask"], task.window)))
+    path.write_bytes(as_jpeg(overlay(case["scan"], case["mask"], task.display_window)))
 
 
 def _probabilities(path: Path, case: Case, task: Task) -> None:

@@ -16,6 +16,7 @@ from monai_convformer.data.layouts import Case
 from monai_convformer.data.layouts.patients import with_patients
 from monai_convformer.data.layouts.records import Findings
 from monai_convformer.data.learned import Learned
+from monai_convformer.data.scope import Scope
 from monai_convformer.data.splits import Split, recorded_split
 from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task
@@ -102,6 +103,9 @@ class Round(Run):
         folder = base.folder / ROUNDS / str(max(round_numbers(base.folder), default=0) + 1)
         logger.info(f"Fine-tuning {self.weights} in {folder}:\n{found}")
         return folder, found.task, found.split, record, False
+
+    def _scope(self, found: Study) -> Scope:
+        return Scope.joining([self.base.scope, super()._scope(found)])
 
     def _study(self) -> Study:
         train, val = ([self._case(item) for item in side] for side in self.handed)

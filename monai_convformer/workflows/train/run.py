@@ -17,6 +17,7 @@ from torch import nn
 
 from monai_convformer import __version__
 from monai_convformer.data.learned import Learned, marks_of
+from monai_convformer.data.scope import Scope
 from monai_convformer.data.splits import Split
 from monai_convformer.data.task import Task, read_task
 from monai_convformer.data.transforms import refuse_unrepeatable_steps
@@ -143,9 +144,13 @@ class Run:
             config=self.config.plain(),
             learned_before=sorted(before.images),
             learned_marks=tuple(sorted(before.marks | marks_of(found.split.train, found.facts))),
+            scope=self._scope(found),
             **_data_fields(found),
             **own,
         )
+
+    def _scope(self, found: Study) -> Scope:
+        return Scope.joining(found.facts[case.name].scope for case in (*found.split.train, *found.split.val))
 
     def _resume(self, record: Record, task: Task) -> tuple[Study, Record]:
         def refuse(what: str) -> UserError:
