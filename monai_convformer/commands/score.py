@@ -71,7 +71,7 @@ def _candidates(folder: Path, listing: Listing) -> list[Path]:
     extras = written_by_us(
         file for file in files if extra_folders & {*file.relative_to(folder).parts[:-1]} and "_seg." not in file.name
     )
-    dataset = {path.resolve() for case in listing.cases for path in (*case.images, *case.labels)}
+    dataset = {Path(path).resolve() for case in listing.cases for path in (*case.images, *case.labels)}
     others = [file for file in files if file not in extras and file.resolve() not in dataset]
     if files and not others:
         raise UserError(f"--masks: {folder} holds only the dataset's own files. Give the folder of predictions.")

@@ -12,6 +12,7 @@ from scipy import ndimage
 from monai_convformer.data.channels import channel_ending
 from monai_convformer.data.files import Labels, Scan, content_digest, is_hounsfield, read_labels, read_scan
 from monai_convformer.data.files.outlines import enclosed, filled
+from monai_convformer.data.files.sources import Source
 from monai_convformer.data.files.values import count_values
 from monai_convformer.data.grid import Axes
 from monai_convformer.data.layouts import Case
@@ -82,7 +83,7 @@ class Facts(BaseModel):
 def survey(cases: Sequence[Case], cache_dir: Path, fill: bool = False) -> tuple[dict[str, Facts], list[str]]:
     """The facts by case name, and the problem with each case that could not be read. `fill` fills outlines first."""
 
-    def cached_facts(images: Sequence[Path], labels: Sequence[Path]) -> Facts:
+    def cached_facts(images: Sequence[Path], labels: Sequence[Source]) -> Facts:
         masks = content_digest(labels)
         path = cache_dir / f"{digest(VERSION, content_digest(images), masks, str(fill))}.json"
         with suppress(FileNotFoundError, ValidationError):  # a damaged entry is made again

@@ -145,7 +145,7 @@ def study(
         problems += map_cases(lambda case: resample(load(as_data(case, "reference")))["grid"], cases, "Checking")[1]
     else:
         space = LabelSpace(task)
-        problems += map_cases(lambda case: space.encode(facts[case.name].labels(case.labels[0])), cases, "")[1]
+        problems += map_cases(lambda case: space.encode(facts[case.name].labels(Path(case.labels[0]))), cases, "")[1]
     refuse(problems, most)
     return Study(task, split, facts, ties)
 

@@ -1,6 +1,7 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -19,7 +20,7 @@ def touch(root, *names):
 
 
 def files(case, root):
-    return tuple("+".join(path.relative_to(root).as_posix() for path in paths) for paths in (case.images, case.labels))
+    return tuple("+".join(Path(p).relative_to(root).as_posix() for p in paths) for paths in (case.images, case.labels))
 
 
 def build(root, cases):
@@ -223,11 +224,10 @@ def test_notes_say_what_was_left_out_or_joined(tmp_path):
         ("images/a.png masks/a.png", "images/b.png images/b.jpg masks/b.png"),
         ("images/a.png masks/a.png", "images/b.png masks/b.png masks/b.tif"),
         ("a.png a_mask.png", "b.png b_mask.png b_seg.png"),
-        ("a.png a_mask.png", "b.png b_liver_mask.png b_kidney_mask.png"),
-        ("a.png a_mask.png", "b.png b_mask_liver.png b_mask_kidney.png"),
+        ("a.png a_mask.png", "b.png b_mask.png b_kidney_mask.png"),
+        ("a.png a_mask.png", "b.png b_mask_rater1.png b_mask_rater2.png"),
         ("", "images/a.png images/b.png liver_masks/a.png kidney_masks/b.png"),
-        ("", "images/a.png masks/liver/a.png masks/kidney/a.png"),
-        ("", "s1/ct.nii s1/segmentations/liver.nii s1/segmentations/spleen.nii"),
+        ("", "images/a.png masks/reader_1/a.png masks/reader_2/a.png"),
         ("p0/image.nii p0/label.nii", "p1/image.nii p1/label_1.nii p1/label_2.nii"),
         ("p0/image.nii p0/label.nii", "p1/ed.nii p1/es.nii p1/label.nii"),
         ("", "p1/ct.nii p1/label.nii p1/ct_seg.nii"),
@@ -417,8 +417,7 @@ def test_both_versions_of_nnunet(tmp_path, description):
 @pytest.mark.parametrize(
     ("labels", "words"),
     [
-        ({"background": 0, "whole tumour": [1, 2]}, "'whole tumour' is a region"),
-        ({"background": 0, "ignore": 1}, "'ignore' label"),
+        ({"background": 0, "whole tumour": [1, 2], "ignore": 2}, "'whole tumour' holds the value of 'ignore'"),
         ({"a": 1, "b": 1}, "'b' needs a whole number"),
         ("liver", "should be an object"),
     ],
@@ -426,6 +425,16 @@ def test_both_versions_of_nnunet(tmp_path, description):
 def test_labels_that_cannot_be_trained_on_are_refused(tmp_path, labels, words):
     with pytest.raises(UserError, match=f"dataset.json.*{words}"):
         find_dataset(described(build(tmp_path, [CHANNELS]), labels=labels))
+
+
+@pytest.mark.parametrize("order", [{"regions_class_order": [1, 2, 3]}, {}])
+def test_regions_and_the_ignore_label_are_listed(tmp_path, order):
+    labels = {"background": 0, "whole": [1, 2, 3], "core": [2, 3], "enhancing": 3, "ignore": 4}
+    listing = find_dataset(described(build(tmp_path, [CHANNELS]), labels=labels, **order))
+    assert listing.regions == {"whole": (1, 2, 3), "core": (2, 3), "enhancing": (3,)}
+    assert (listing.label_names, listing.ignore) == ({0: "background", 1: "whole", 2: "core", 3: "enhancing"}, (4,))
+    listing = find_dataset(described(tmp_path, labels={"background": 0, "a": [1], "ignore": 2}))
+    assert (listing.label_names, listing.regions, listing.ignore) == ({0: "background", 1: "a"}, {}, (2,))
 
 
 def test_a_folder_of_several_datasets_is_refused(tmp_path):

@@ -87,7 +87,7 @@ def test_names_hold_no_absolute_path(read, tmp_path):
         ("image,label,split\nx/a.png,y/1.png,tarin", "'tarin'"),
         ("image,label,split\nx/a.png,y/1.png,train\nx/a.png,y/1.png,test", "x/a.png is listed more than once"),
         ("image,label\nx/a.png,y/1.png\nx/b.png,y/1.png", "y/1.png: is used more than once"),
-        ("image,liver_mask,kidney_mask\nx/a.png,y/1.png,y/2.png", "several masks, y/1.png, y/2.png"),
+        ("image,rater1_mask,rater2_mask\nx/a.png,y/1.png,y/2.png", "several masks, y/1.png, y/2.png"),
         ("image,label,split,patient\nx/a.png,y/1.png,train,7\nx/b.png,y/2.png,test,7", "One patient stands in"),
         ("t1,t2,label\nx/a.png,x/b.png,y/1.png\ny/a.png,,y/2.png", "line 3: an image column is empty"),
         ("t1,t2,label\nx/a.png,,y/1.png\n,x/b.png,y/2.png", "line 3"),

@@ -4,14 +4,17 @@ from pathlib import Path
 
 from monai_convformer.data.files.guards import reading
 from monai_convformer.data.files.names import META, NRRD, PAIR_DATA, PAIR_HEADER, TIFF, pair_of, spacing_file, suffix_of
-from monai_convformer.data.files.read import Paths, as_paths
+from monai_convformer.data.files.sources import Annotation, Sources, as_sources
 from monai_convformer.data.files.text_headers import text_header
-from monai_convformer.utils.storage import files_digest
+from monai_convformer.utils.storage import digest, files_digest
 
 
-def content_digest(paths: Paths) -> str:
+def content_digest(sources: Sources) -> str:
     """A digest of the files and of the data that they point to: two scans' .mhd or .nhdr headers can be identical."""
-    return files_digest(file for path in as_paths(paths) for file in _files_of(path))
+    items = as_sources(sources)
+    files = files_digest(file for item in items for file in _files_of(Path(item)))
+    said = [(n, item.structure, item.names, item.item) for n, item in enumerate(items) if isinstance(item, Annotation)]
+    return digest(files, ascii(said)) if said else files
 
 
 def _files_of(path: Path) -> list[Path]:

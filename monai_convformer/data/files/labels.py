@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from monai_convformer.data.files.layers import Layer, read_layers
-from monai_convformer.data.files.read import Paths, as_paths
 from monai_convformer.data.files.scan import Scan
+from monai_convformer.data.files.sources import Sources, as_sources
 from monai_convformer.data.files.values import count_values, spell, translate
 from monai_convformer.utils.errors import UserError
 
@@ -19,9 +19,9 @@ class Labels(Layer):
     """All of a case's layers in one."""
 
 
-def read_labels(paths: Paths, image: Scan) -> Labels:
+def read_labels(paths: Sources, image: Scan) -> Labels:
     """Read the masks of an image onto its grid and join them. Segments that share a name share a value."""
-    found = (Labels(**vars(layer)) for path in as_paths(paths) for layer in read_layers(path, image))
+    found = (Labels(**vars(layer)) for path in as_sources(paths) for layer in read_layers(path, image))
     layers = (_translated(layer, _values_by_name(layer, {}, set())) for layer in found)
     labels = next(layers)
     for layer in layers:

@@ -12,8 +12,9 @@ from monai_convformer.data.files.names import NRRD, suffix_of
 from monai_convformer.data.files.read import read_file
 from monai_convformer.data.files.scan import Scan
 from monai_convformer.data.files.soft_masks import crisp
+from monai_convformer.data.files.sources import Source, as_annotation
 from monai_convformer.data.files.text_headers import slicer_segments
-from monai_convformer.data.files.values import compact, count_values, from_colours, whole_numbers
+from monai_convformer.data.files.values import compact, count_values, from_colours, spell, whole_numbers
 from monai_convformer.utils.errors import UserError
 
 
@@ -26,7 +27,23 @@ class Layer:
     partial: bool = False  # whether a structure that none of a case's layers names is unknown, rather than absent
 
 
-def read_layers(path: Path, image: Scan) -> Iterator[Layer]:
+def read_layers(source: Source, image: Scan) -> Iterator[Layer]:
+    annotation = as_annotation(source)
+    for layer in _stored_layers(annotation.path, image):
+        yield _as_structure(layer, annotation.structure) if annotation.structure else layer
+
+
+def _as_structure(layer: Layer, name: str) -> Layer:
+    if len(inside := sorted(layer.counts.keys() - {0})) > 1:
+        raise UserError(
+            f"{layer.source}: is taken for the mask of {name!r} alone, but holds the values {spell(inside)}. "
+            "If it is a label map, list it in the 'label' column of a CSV file."
+        )
+    counts = {int(value != 0): count for value, count in sorted(layer.counts.items(), key=lambda item: item[0] != 0)}
+    return Layer((layer.values != 0).view(np.uint8), {1: name}, counts, layer.source, partial=True)
+
+
+def _stored_layers(path: Path, image: Scan) -> Iterator[Layer]:
     scan = read_file(path, as_mask=True)
     with reading(path):
         segments = slicer_segments(path) if suffix_of(path) in NRRD else {}

@@ -5,6 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from monai_convformer.data.layouts.pairing import grouped
 from monai_convformer.data.layouts.records import Case, Findings
@@ -24,7 +25,7 @@ def uniquely_named(cases: Sequence[Case]) -> list[Case]:
 def check_cases(cases: Sequence[Case], modalities: Sequence[str], findings: Findings) -> None:
     findings.problems += _shared(cases, findings)
     findings.problems += _odd_channel_counts(cases, modalities, findings)
-    if several := [case for case in cases if len(case.labels) > 1]:
+    if several := [case for case in cases if len(case.labels) > 1 and isinstance(case.labels[1], Path)]:
         example = findings.show(*several[0].labels)
         findings.notes.append(f"Numbered masks are joined into one label in {len(several)} of the cases: {example}.")
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -36,25 +37,47 @@ def identified_cases(description: Mapping[str, Any]) -> dict[str, dict[str, Any]
     return {name: case for name, case in cases.items() if isinstance(case, dict)} if isinstance(cases, dict) else {}
 
 
-def label_names(description: dict[str, Any], path: Path) -> dict[int, str]:
-    """Names by stored value, from the Decathlon's {"1": "liver"} or nnU-Net v2's {"liver": 1}."""
+@dataclass(frozen=True)
+class Legend:
+    """What the stored values mean. See `Listing`."""
+
+    names: dict[int, str]
+    regions: dict[str, tuple[int, ...]]
+    ignore: tuple[int, ...]
+
+
+def legend(description: dict[str, Any], path: Path) -> Legend:
+    """From the Decathlon's {"1": "liver"}, or nnU-Net v2's {"liver": 1} and {"whole liver": [1, 2]}."""
+    members: dict[str, tuple[int, ...]] = {}
     names: dict[int, str] = {}
+    ignore: tuple[int, ...] = ()
     for key, value in _mapping(description.get("labels"), "labels", path).items():
         number, name = (key, value) if key.isdecimal() and isinstance(value, str) else (value, key)
-        if isinstance(number, list) and len(number) == 1:
-            number = number[0]
-        if isinstance(number, list):
-            raise UserError(
-                f"{path}: the label '{name}' is a region of several values, {number}. Region-based training is not "
-                "supported: give each stored value its own name."
-            )
-        if isinstance(number, float) and number.is_integer():
-            number = int(number)
-        if name == "ignore":
-            raise UserError(f"{path}: nnU-Net's 'ignore' label is not supported. Use fully labelled cases.")
-        if not str(number).isdecimal() or int(number) in names:
+        texts = [str(item).removesuffix(".0") for item in (number if isinstance(number, list) else [number])]
+        values = tuple(sorted({int(text) for text in texts})) if all(map(str.isdecimal, texts)) else ()
+        if not values or values in (ignore, *members.values()) or (len(values) == 1 and values[0] in names):
             raise UserError(f"{path}: the label '{name}' needs a whole number of its own, not {number!r}.")
-        names[int(number)] = name
+        if name == "ignore":
+            ignore = values
+            continue
+        members[name] = values
+        if len(values) == 1:
+            names[values[0]] = name
+    if both := [name for name, values in members.items() if {*values} & {*ignore}]:
+        raise UserError(f"{path}: the label '{both[0]}' holds the value of 'ignore'. Give that a number of its own.")
+    regions = {name: values for name, values in members.items() if values != (0,)}
+    if all(len(values) == 1 for values in regions.values()):
+        return Legend(dict(sorted(names.items())), {}, ignore)
+    return Legend(_with_region_parts(names, regions, description.get("regions_class_order")), regions, ignore)
+
+
+def _with_region_parts(names: dict[int, str], regions: dict[str, tuple[int, ...]], order: Any) -> dict[int, str]:
+    """A value is named for the region that nnU-Net paints with it, or else for the smallest one that holds it."""
+    painted = zip(order if isinstance(order, list) else (), regions, strict=False)
+    names = {value: name for value, name in painted if value in regions[name] and name not in names.values()} | names
+    for name, values in sorted(regions.items(), key=lambda region: len(region[1])):
+        for value in values:
+            names.setdefault(value, f"{name} {value}" if name in names.values() else name)
     return dict(sorted(names.items()))
 
 

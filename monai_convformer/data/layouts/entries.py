@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -58,6 +58,15 @@ class Entry:
     def case_name(self, without_channel: bool) -> str:
         stem = _IMAGE_ENDING.sub("", self.channel[0] if without_channel else self.stem)
         return "/".join(joined(self.folders, (stem,))) or self.stem
+
+
+@dataclass(frozen=True)
+class Match:
+    """The image files that a mask's name points to, and the structure that it is named for."""
+
+    images: tuple[Entry, ...]
+    as_channels: bool = False
+    structure: str = field(default="", compare=False)
 
 
 def describe(paths: Sequence[Path], root: Path) -> list[Entry]:

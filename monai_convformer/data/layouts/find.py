@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from monai_convformer.data.layouts.checks import check_cases, uniquely_named
-from monai_convformer.data.layouts.description import identified_cases, label_names, modalities, read_description
+from monai_convformer.data.layouts.description import identified_cases, legend, modalities, read_description
 from monai_convformer.data.layouts.entries import Entry, describe, side_of
 from monai_convformer.data.layouts.folds import given_folds
 from monai_convformer.data.layouts.lists import Row, csv_rows, json_rows, listed_cases, listed_path
@@ -62,12 +62,23 @@ def find_dataset(path: str | Path) -> Listing:
         raise UserError(f"{path} lists no image with a label. {advice}")
     cases, channels = uniquely_named(with_patients(cases, findings)), modalities(description, source)
     check_cases(cases, channels, findings)
-    names = label_names(description, source)
+    values = legend(description, source)
     identified = identified_cases(description).items()
     aliases = {name: listed_path(str(case.get("label")), source.parent) for name, case in identified}
     folds = given_folds(cases, source, aliases, findings)
     problems, notes = tuple(findings.problems), tuple(findings.notes)
-    return Listing(findings.root, layout, tuple(cases), names, channels, problems, notes, folds)
+    return Listing(
+        findings.root,
+        layout,
+        tuple(cases),
+        values.names,
+        channels,
+        problems,
+        notes,
+        folds,
+        values.regions,
+        values.ignore,
+    )
 
 
 def _description_file(root: Path, scans: Sequence[Path]) -> Path | None:

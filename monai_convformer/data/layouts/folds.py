@@ -49,7 +49,7 @@ def _read_splits(path: Path, cases: Sequence[Case], aliases: Mapping[str, Path])
     ):
         raise UserError(f'{path} should hold a list of folds such as [{{"train": ["a", "b"], "val": ["c"]}}].')
     by_label = {case.labels[0]: case.name for case in cases}
-    stems = grouped(by_label, lambda label: folded(stem_of(label)))
+    stems = grouped(by_label, lambda label: folded(stem_of(Path(label))))
     known = {stem: by_label[labels[0]] for stem, labels in stems.items() if len(labels) == 1}
     known |= {folded(case.name): case.name for case in cases}
     known |= {folded(alias): by_label[label] for alias, label in aliases.items() if label in by_label}

@@ -19,9 +19,14 @@ from monai_convformer.data.layouts.pairing import as_case, grouped, joinable
 from monai_convformer.data.layouts.predicted import own_outputs
 from monai_convformer.data.layouts.records import Case, Findings, Side
 from monai_convformer.data.layouts.series import MANY
-from monai_convformer.data.layouts.words import IMAGE, MASK, MODALITY, SIDES, spaced
+from monai_convformer.data.layouts.structures import is_structure, without_mask_words
+from monai_convformer.data.layouts.words import IMAGE, MASK, MODALITY, SIDES, spaced, whole
 from monai_convformer.utils.errors import UserError
 
+Fields = Sequence[tuple[str, Any]]  # a case's values, each with the name of its column or key
+
+_HEADER_WITHIN = 100  # lines
+_PATH_ENDING = re.compile(r"[ _-](?:paths?|files?|file[ _-]?names?)$", re.IGNORECASE)
 _PATH = r"(?: ?(?:paths?|files?|file ?names?|names?))?"
 _NUMBER = r" ?(?:id|no|nr|num|number|code)"
 # The surest first.
@@ -54,19 +59,19 @@ class Row:
     split: Side | None
     ids: Mapping[str, str]  # by the kind of column that may name the patient
     fold: int | None
+    structures: tuple[str, ...]  # of each label; empty for a label map
 
 
 def json_rows(description: Mapping[str, Any], path: Path, findings: Findings) -> list[Row]:
-    rows: list[Row] = []
+    listed: list[tuple[str, Fields, Side | None]] = []
     for section, items in description.items():
         if isinstance(items, list) and (section.lower() in SIDES or section == "cases"):
             for number, item in enumerate(items, 1):
                 fields = list(item.items()) if isinstance(item, dict) else [("image", item)]
-                where = f'{path.name}, entry {number} of "{section}"'
-                rows += _row(where, fields, SIDES.get(section.lower()), path.parent, findings)
+                listed.append((f'{path.name}, entry {number} of "{section}"', fields, SIDES.get(section.lower())))
     for name, case in identified_cases(description).items():
-        rows += _row(f'{path.name}, "{name}" of "dataset"', list(case.items()), "train", path.parent, findings)
-    return rows
+        listed.append((f'{path.name}, "{name}" of "dataset"', list(case.items()), "train"))
+    return _rows(listed, path.parent, findings)
 
 
 def csv_rows(path: Path, findings: Findings) -> list[Row]:
@@ -75,23 +80,51 @@ def csv_rows(path: Path, findings: Findings) -> list[Row]:
     for delimiter in ",;\t|":
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            header = next((cells for cells in reader if {"image", "label"} <= set(map(_column, cells))), None)
             lines = [(reader.line_num, cells) for cells in reader]
         except csv.Error as error:
             raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
-        if header:
+        if (start := _header_index([cells for _, cells in lines])) is not None:
+            header, lines = lines[start][1], lines[start + 1 :]
             break
     else:
         raise UserError(f"{path} needs a header line with the columns 'image' and 'label' (optional: split, patient).")
     names = _without_descriptive_columns(header, [cells for _, cells in lines if cells != header])
-    rows: list[Row] = []
+    listed: list[tuple[str, Fields, Side | None]] = []
     for number, cells in lines:
         where = f"{path.name}, line {number}"
         if any(cell.strip() for cell in cells[len(header) :]):
             findings.problems.append(f"{where}: more cells than the header. Quote values that hold '{delimiter}'.")
         elif any(cell.strip() for cell in cells) and cells != header:
-            rows += _row(where, list(zip_longest(names, cells, fillvalue="")), None, path.parent, findings)
-    return rows
+            listed.append((where, list(zip_longest(names, cells, fillvalue="")), None))
+    return _rows(listed, path.parent, findings)
+
+
+def _header_index(lines: Sequence[list[str]]) -> int | None:
+    """The first line that names an image and a label column or, as structures have any name, an image and another."""
+    kinds = [{_column(cell) for cell in cells if cell.strip()} for cells in lines[:_HEADER_WITHIN]]
+    wanted = ({"image", "label"}, {"image", None})
+    return next((index for needed in wanted for index, found in enumerate(kinds) if needed <= found), None)
+
+
+def _rows(listed: Sequence[tuple[str, Fields, Side | None]], folder: Path, findings: Findings) -> list[Row]:
+    structures = _structure_columns([field for _, fields, _ in listed for field in fields])
+    return [row for where, fields, side in listed for row in _row(where, fields, side, structures, folder, findings)]
+
+
+def _structure_columns(fields: Fields) -> dict[str, str]:
+    """The structure of each column that holds one: `liver_mask` beside `spleen_mask`, or `liver` without a `label`."""
+    labels = dict.fromkeys(name for name, _ in fields if _column(name) == "label")
+    others = dict.fromkeys(n for n, value in fields if n and not _column(n) and any(map(is_image_file, _texts(value))))
+    names = {column: without_mask_words(re.sub(_PATH_ENDING, "", column.strip())) for column in labels | others}
+    masks = [column for column in names if whole(MASK).search(spaced(column))]
+    if len(labels) == len(masks) == 1 or not all(is_structure(names[column]) for column in labels):
+        return {}
+    return {column: name for column, name in names.items() if is_structure(name)}
+
+
+def _texts(value: Any) -> list[str]:
+    items = value if isinstance(value, list) else [value]
+    return [text for item in items if item is not None and (text := str(item).strip())]
 
 
 def listed_cases(rows: Sequence[Row], findings: Findings) -> list[Case]:
@@ -111,7 +144,7 @@ def listed_cases(rows: Sequence[Row], findings: Findings) -> list[Case]:
     cases = []
     for first, *repeats in grouped(rows, lambda row: row.images).values():
         images = [entries[path] for path in first.images]
-        masks = [entries[path] for row in (first, *repeats) for path in row.labels]
+        masks = [(entries[p], s) for row in (first, *repeats) for p, s in zip(row.labels, row.structures, strict=True)]
         split, group = first.split, first.ids.get(column)
         said = {(row.split, row.ids.get(column), row.fold) for row in (first, *repeats)}
         if len(said) > 1 or any(row.labels == first.labels for row in repeats):
@@ -165,14 +198,17 @@ def _column(name: str) -> str | None:
 
 
 def _row(
-    where: str, fields: Sequence[tuple[str, Any]], split: Side | None, folder: Path, findings: Findings
+    where: str, fields: Fields, split: Side | None, structures: Mapping[str, str], folder: Path, findings: Findings
 ) -> Iterator[Row]:
     values: dict[str | None, list[str]] = {kind: [] for kind in _COLUMNS}
+    masks: list[tuple[str, str]] = []
     for name, value in fields:
-        if kind := _column(name):
-            texts = (str(item).strip() for item in (value if isinstance(value, list) else [value]) if item is not None)
+        if name in structures or _column(name) == "label":
+            for structure, item in value.items() if isinstance(value, dict) else [(structures.get(name, ""), value)]:
+                masks += [(text, structure) for text in _texts(item) if not (structure and _NO_VALUE.fullmatch(text))]
+        elif kind := _column(name):
             optional = kind == "fold" or kind in _PATIENT_COLUMNS
-            values[kind] += [text for text in texts if text and not (optional and _NO_VALUE.fullmatch(text))]
+            values[kind] += [text for text in _texts(value) if not (optional and _NO_VALUE.fullmatch(text))]
     side, fold = next(iter(values["split"]), None), next(iter(values["fold"]), "")
     if fold.lower() in SIDES:  # some call their splits folds
         side, fold = side or fold, ""
@@ -187,11 +223,10 @@ def _row(
         findings.problems.append(f"{where}: the fold '{fold}' should be a whole number, or empty.")
     else:
         images = tuple(file for text in values["image"] for file in _channel_files(listed_path(text, folder)))
-        labels = tuple(listed_path(text, folder) for text in values["label"])
+        labels = tuple(listed_path(text, folder) for text, _ in masks)
         ids = {kind: values[kind][0] for kind in _PATIENT_COLUMNS if values[kind]}
-        yield Row(
-            where, images, labels, SIDES[side.lower()] if side else split, ids, int(number[1]) if number[1] else None
-        )
+        split, own_fold = SIDES[side.lower()] if side else split, int(number[1]) if number[1] else None
+        yield Row(where, images, labels, split, ids, own_fold, tuple(structure for _, structure in masks))
 
 
 def listed_path(text: str, folder: Path) -> Path:

@@ -20,7 +20,7 @@ def masks_by_case(files: Sequence[Path], folder: Path, cases: Sequence[Case], li
     """
     whole_keys, endings = defaultdict(set), defaultdict(set)
     for case in listing.cases:  # all of them, so that the mask of train/a is not taken for that of test/a
-        paths = [_parts(path, listing.root) for path in (case.images[0], case.labels[0])]
+        paths = [_parts(path, listing.root) for path in (case.images[0], Path(case.labels[0]))]
         for key in map(_key, (case.name.split("/"), *paths)):
             whole_keys[key].add(case.name)
             for start in range(len(key)):

@@ -2,11 +2,12 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import TypeVar
 
-from monai_convformer.data.layouts.entries import Entry, Key, joined, pieces
+from monai_convformer.data.files.sources import Annotation
+from monai_convformer.data.layouts.entries import Entry, Key, Match, joined, pieces
 from monai_convformer.data.layouts.records import Case, Findings
+from monai_convformer.data.layouts.structures import match_structures
 from monai_convformer.data.layouts.words import folded, whole
 
 T = TypeVar("T")
@@ -14,14 +15,6 @@ K = TypeVar("K", bound=Hashable)
 
 _NEVER_LABELLED = whole("unlabell?ed|4d")
 _USE_A_LIST = "rename or remove files, or list the pairs in a CSV file"
-
-
-@dataclass(frozen=True)
-class Match:
-    """The image files that a mask's name points to."""
-
-    images: tuple[Entry, ...]
-    as_channels: bool = False
 
 
 def grouped(items: Iterable[T], key: Callable[[T], K]) -> dict[K, list[T]]:
@@ -48,8 +41,6 @@ def match_masks(entries: Sequence[Entry]) -> dict[Entry, Match | None]:
     for image in images:
         for key in {joined(place, pieces(image.stem)) for place in _shortened(image.place)}:
             one_folder_up[key].append(image)
-    # Masks sorted into several folders of their own (liver/, kidney/) are different structures.
-    mask_places = Counter(split for split, _ in {(mask.split, mask.place) for mask in masks})
 
     def find(mask: Entry) -> Match | None:
         own, first = pieces(mask.stem), pieces(mask.unnumbered)
@@ -62,11 +53,15 @@ def match_masks(entries: Sequence[Entry]) -> dict[Entry, Match | None]:
         found = by_place.get(mask.place) if mask.key == mask.place else None  # a bare label.nii.gz
         if not found and mask.in_mask_folder:
             found = one_folder_up.get(keys[0]) or one_folder_up.get(keys[1])  # CXR_png/ beside masks/
-            if not found and mask_places[mask.split] == 1:  # images/ beside lesion_masks/
-                found = [image for place in _shortened(mask.place) for image in by_key.get(joined(place, first), [])]
         return Match(tuple(found)) if found else None
 
-    return {mask: find(mask) for mask in masks}
+    matches = {mask: find(mask) for mask in masks}
+    sets = {key: files for key, files in channels.items() if len(files) > 1 or not files[0].channel[1].isdigit()}
+    sets |= {key: files for key, files in channels.items() if files[0].channel[1] == "0000"}
+    scans = [(key, Match(tuple(files), as_channels=True)) for key, files in sets.items()]
+    in_sets = {file for files in sets.values() for file in files}
+    scans += [(image.key, Match((image,))) for image in images if image not in in_sets]
+    return matches | match_structures([mask for mask in masks if not matches[mask]], scans)
 
 
 def pair(entries: Sequence[Entry], findings: Findings) -> list[Case]:
@@ -76,8 +71,7 @@ def pair(entries: Sequence[Entry], findings: Findings) -> list[Case]:
     for match, masks in grouped(matches, lambda mask: matches[mask]).items():
         if match is None:
             findings.problems += [
-                f"{findings.show(mask.path)}: a mask without an image of the same name. Add the image or remove the "
-                "mask; masks that hold one structure each must first be merged into one label map."
+                f"{findings.show(mask.path)}: a mask without an image of the same name. Add the image or remove it."
                 for mask in masks
             ]
         elif len({image.channel[1] if match.as_channels else "" for image in match.images}) < len(match.images):
@@ -85,27 +79,32 @@ def pair(entries: Sequence[Entry], findings: Findings) -> list[Case]:
                 f"{findings.show(*(mask.path for mask in masks))}: could belong to any of "
                 f"{findings.show(*(image.path for image in match.images))}; {_USE_A_LIST}."
             )
-        elif joinable(match.images[0], masks, findings):
-            cases[match] = as_case(match.images, masks, match.as_channels)
+        else:
+            named = [(mask, found.structure) for mask in masks if (found := matches[mask])]
+            if joinable(match.images[0], named, findings):
+                cases[match] = as_case(match.images, named, match.as_channels)
     _check_unpaired(entries, matches, findings)
     return [cases[match] for match in _with_the_usual_channels(list(cases), findings)]
 
 
-def as_case(images: Sequence[Entry], masks: Sequence[Entry], as_channels: bool) -> Case:
-    first = images[0]
-    labels = tuple(mask.path for mask in sorted(masks, key=lambda mask: mask.stem))
+def as_case(images: Sequence[Entry], masks: Sequence[tuple[Entry, str]], as_channels: bool) -> Case:
+    """Each mask comes with its structure, which is empty for a label map."""
+    first, ordered = images[0], sorted(masks, key=lambda mask: (folded(mask[1]), mask[0].stem))
+    labels = tuple(Annotation(mask.path, structure) if structure else mask.path for mask, structure in ordered)
     paths = tuple(image.path for image in images)
-    return Case(first.case_name(as_channels), paths, labels, first.split or masks[0].split)
+    return Case(first.case_name(as_channels), paths, labels, first.split or masks[0][0].split)
 
 
-def joinable(image: Entry, masks: Sequence[Entry], findings: Findings) -> bool:
-    """Whether the masks are one mask and its numbered sequels. Any others may be different structures or raters."""
-    series = {(mask.path.parent, folded(mask.unnumbered)) for mask in masks}
-    if len(series) == 1 and len({folded(mask.stem) for mask in masks}) == len(masks):
+def joinable(image: Entry, masks: Sequence[tuple[Entry, str]], findings: Findings) -> bool:
+    """Whether the label, or else each structure, has one mask and its numbered sequels. Others may be other raters'."""
+    series = {(structure, mask.path.parent, folded(mask.unnumbered)) for mask, structure in masks}
+    structures = {structure for _, structure in masks}
+    distinct = len({(structure, folded(mask.stem)) for mask, structure in masks}) == len(masks)
+    if distinct and len(series) == (len(structures) if all(structures) else 1):
         return True
     findings.problems.append(
-        f"{findings.show(image.path)}: has several masks, {findings.show(*(mask.path for mask in masks))}. Keep one, "
-        "merge different structures into one label map, or name parts of one structure NAME_mask, NAME_mask_1, ..."
+        f"{findings.show(image.path)}: has several masks, {findings.show(*(mask.path for mask, _ in masks))}. Keep "
+        "one, name each for its structure (NAME_liver_mask), or number the parts of one (NAME_mask, NAME_mask_1)."
     )
     return False
 

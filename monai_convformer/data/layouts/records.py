@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from monai_convformer.data.files.sources import Source
+
 Side = Literal["train", "val", "test"]
 
 
@@ -13,7 +15,7 @@ class Case:
 
     name: str
     images: tuple[Path, ...]
-    labels: tuple[Path, ...]
+    labels: tuple[Source, ...]
     split: Side | None = None
     group: str | None = None  # cases that share it stay on one side of a drawn split
     patient: str | None = None  # where a group is surely one person: the same in every folder that holds their scans
@@ -49,6 +51,8 @@ class Listing:
     problems: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     folds: Folds = field(default_factory=Folds)
+    regions: dict[str, tuple[int, ...]] = field(default_factory=dict)  # each structure's stored values, if any has many
+    ignore: tuple[int, ...] = ()  # the stored values of voxels that nobody labelled
 
 
 @dataclass
@@ -59,8 +63,9 @@ class Findings:
     problems: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def show(self, *paths: Path) -> str:
+    def show(self, *sources: Source) -> str:
         """The paths as a message names them: from the dataset's folder where they lie inside it."""
+        paths = map(Path, sources)
         return ", ".join((p.relative_to(self.root) if p.is_relative_to(self.root) else p).as_posix() for p in paths)
 
     def left_out(self, paths: list[Path], why: str) -> None:
