@@ -49,6 +49,17 @@ def dice_per_class(prediction: ArrayLike, reference: ArrayLike, num_classes: int
 
 def count(prediction: np.ndarray, reference: np.ndarray, num_classes: int) -> list[Counts]:
     """The counts of classes 1 to `num_classes`, in one pass over two integer maps."""
+    check_maps(prediction, reference, num_classes)
+    table = np.zeros((3, num_classes + 1), np.int64)
+    for left, right in np.nditer((prediction, reference), ("external_loop", "buffered"), buffersize=CHUNK):
+        foreground = (left != 0) | (right != 0)
+        left, right = left[foreground], right[foreground]
+        for row, voxels in zip(table, (left, right, left[left == right]), strict=True):
+            row += np.bincount(voxels.astype(np.intp), minlength=len(row))
+    return [Counts(predicted, wanted, shared, reference.size) for predicted, wanted, shared in table.T[1:].tolist()]
+
+
+def check_maps(prediction: np.ndarray, reference: np.ndarray, num_classes: int) -> None:
     if prediction.shape != reference.shape:
         raise ValueError(f"The prediction has shape {prediction.shape}, but the reference has {reference.shape}.")
     for name, labels in (("prediction", prediction), ("reference", reference)):
@@ -57,10 +68,3 @@ def count(prediction: np.ndarray, reference: np.ndarray, num_classes: int) -> li
         for value in (int(labels.min()), int(labels.max())):
             if not 0 <= value <= num_classes:
                 raise ValueError(f"The {name} holds class {value}, but classes go from 0 to {num_classes}.")
-    table = np.zeros((3, num_classes + 1), np.int64)
-    for left, right in np.nditer((prediction, reference), ("external_loop", "buffered"), buffersize=CHUNK):
-        foreground = (left != 0) | (right != 0)
-        left, right = left[foreground], right[foreground]
-        for row, voxels in zip(table, (left, right, left[left == right]), strict=True):
-            row += np.bincount(voxels.astype(np.intp), minlength=len(row))
-    return [Counts(predicted, wanted, shared, reference.size) for predicted, wanted, shared in table.T[1:].tolist()]

@@ -6,14 +6,17 @@ from statistics import fmean
 from typing import Any
 
 from monai_convformer.metrics.case import SCORES, STATUSES
+from monai_convformer.metrics.lesions import lesions_by_size
+from monai_convformer.metrics.volume import agreement
 
 
 def summarise(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
     """Averages the rows of `score_case`, each with an added `case`: over cases for a class, then over classes.
 
     Returns:
-        `mean`, the scores; `classes`, each class's scores and its number of cases with each status; and `cases`.
-        Absent classes are counted but not averaged, and a score with nothing to average is None.
+        `mean`, the scores; `cases`, their number; and `classes`, with each one's scores, number of cases of each
+        status, agreement of volumes, and `lesions` by size. Absent and unknown classes are counted but not averaged,
+        and a score with nothing to average is None.
     """
     by_class = defaultdict(list)
     cases = set()
@@ -21,7 +24,12 @@ def summarise(rows: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
         by_class[row["class"]].append(row)
         cases.add(row["case"])
     classes = {
-        name: _means(group) | {status: sum(row["status"] == status for row in group) for status in STATUSES}
+        name: {
+            **_means(group),
+            **{status: sum(row["status"] == status for row in group) for status in STATUSES},
+            **agreement(group),
+            "lesions": lesions_by_size(group),
+        }
         for name, group in by_class.items()
     }
     return {"mean": _means(list(classes.values())), "classes": classes, "cases": len(cases)}
