@@ -13,14 +13,16 @@ from pydantic.fields import FieldInfo
 from monai_convformer import options
 from monai_convformer.utils.errors import UserError, did_you_mean
 from monai_convformer.utils.process import act_as_command, import_monai
+from monai_convformer.utils.validation import Checked
 
 # Each command's options, and its config or its function in `commands`, which is imported when it is called.
-COMMANDS: dict[str, tuple[type[options.Options], str]] = {
+COMMANDS: dict[str, tuple[type[Checked], str]] = {
     "train": (options.TrainOptions, "train.json"),
     "predict": (options.PredictOptions, "inference.json"),
     "evaluate": (options.EvaluateOptions, "evaluate.json"),
     "check": (options.CheckOptions, "check:check"),
     "score": (options.ScoreOptions, "score:score_masks"),
+    "compare": (options.CompareOptions, "compare:compare"),
     "attention": (options.AttentionOptions, "attention:save_attention"),
     "package": (options.PackageOptions, "package:package"),
 }
@@ -54,7 +56,10 @@ def _parser() -> argparse.ArgumentParser:
     for name, (declared, _) in COMMANDS.items():
         command = commands.add_parser(name, help=declared.__doc__, description=declared.__doc__, allow_abbrev=False)
         for option, field in declared.model_fields.items():
-            command.add_argument(f"--{option}", **_argument(field))
+            if option == getattr(declared, "positional", None):
+                command.add_argument(option, **_argument(field))
+            else:
+                command.add_argument(f"--{option}", required=field.is_required(), **_argument(field))
     return parser
 
 
@@ -63,7 +68,6 @@ def _argument(field: FieldInfo) -> dict[str, Any]:
     types, shows_default = options.types_in(field.annotation), field.default and not field.is_required()
     return {
         "help": field.description + f"; by default {field.default}" * bool(shows_default),  # type: ignore[operator]
-        "required": field.is_required(),
         **({"nargs": "?", "const": True} if bool in types else {}),
         **({"nargs": "+"} if tuple in types else {}),
         **({"type": _path} if Path in types else {}),

@@ -6,7 +6,7 @@ Nothing here imports torch before a value is checked, so that `--help` answers a
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, get_args, get_origin
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -190,10 +190,13 @@ class PredictOptions(LoadOptions):
 
 class ScoringOptions(DatasetOptions):
     output_dir: Location = option("for the scores and the report", "evaluation")
+    tolerance: Annotated[NonNegativeFloat, Number] = option("of the surface Dice, in mm or else in pixels", 2.0)
 
 
 class EvaluateOptions(ScoringOptions, ModelOptions):
     """Score a model on held-out cases."""
+
+    save_masks: bool = option("also write each case's mask, under predictions/ in --output_dir", False)
 
 
 class ScoreOptions(ScoringOptions):
@@ -203,6 +206,17 @@ class ScoreOptions(ScoringOptions):
     dataset_dir: Location = option(DATASET, ...)
     model: Location | None = option("score the cases and classes that evaluate would for this model")
     task: Location | None = option("a task file that names the labels; by default found from the data")
+
+
+class CompareOptions(Checked):
+    """Compare evaluations of the same cases with the first of them."""
+
+    positional: ClassVar[str] = "evaluations"
+
+    evaluations: Locations = option("output folders of evaluate or score; the first is the baseline", ...)
+    output_dir: Location = option("for the tables and the report", Path("comparison"))
+    names: tuple[str, ...] | None = option("one for each evaluation; by default those of their folders")
+    scores: tuple[str, ...] | None = option("columns of cases.csv; by default dice, surface_dice and hd95")
 
 
 class AttentionOptions(Options):

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 
+from monai_convformer.reports.tables import markdown_row
+
 
 def print_row(cells: Sequence[str]) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
+    print(markdown_row(cells), flush=True)
 
 
 def print_header(cells: Sequence[str]) -> None:

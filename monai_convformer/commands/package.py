@@ -15,6 +15,7 @@ from monai.bundle import run
 
 from monai_convformer import __version__
 from monai_convformer.options import PackageOptions
+from monai_convformer.reports.evaluation import METRICS
 from monai_convformer.trained.card import write_zoo_card
 from monai_convformer.trained.locations import (
     DATA_TERMS,
@@ -35,7 +36,6 @@ from monai_convformer.trained.write import COPIED, WORKFLOWS, copy_bundle
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import atomic_write, files_digest, read_json, write_json, write_text
 from monai_convformer.utils.validation import checked
-from monai_convformer.workflows.infer.scores import METRICS
 from monai_convformer.workflows.train.report import read_curves
 
 logger = logging.getLogger(__name__)

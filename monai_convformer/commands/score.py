@@ -15,6 +15,7 @@ from monai_convformer.data.planning import plan
 from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task
 from monai_convformer.options import PlanOptions, ScoreOptions
+from monai_convformer.reports.evaluation import MASKS
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.utils.errors import UserError, refuse
 from monai_convformer.utils.validation import checked
@@ -40,6 +41,10 @@ def score_masks(**typed: Any) -> None:
     options = checked(ScoreOptions, typed, "--")
     if not options.masks.is_dir():
         raise UserError(f"--masks: {options.masks} is not a folder.")
+    if options.masks.resolve().is_relative_to((options.output_dir / MASKS).resolve()):
+        raise UserError(
+            f"--output_dir: {options.output_dir} is for the evaluation that saved these masks. Give another."
+        )
     if options.model and options.task:
         raise UserError("Give --model or --task, not both.")
     listing = list_dataset(options)
@@ -52,7 +57,7 @@ def score_masks(**typed: Any) -> None:
         cases = list(cases_to_score(listing))
     masks = masks_by_case(_candidates(options.masks, listing), options.masks, cases, listing)
     task = model.task if options.model else _task_of(listing, options)
-    scores, space = Scores(task, options.output_dir), LabelSpace(task)
+    scores, space = Scores(task, options), LabelSpace(task)
 
     def score(case: dict[str, Any]) -> None:
         scan = read_scan(case["image"])

@@ -7,7 +7,7 @@ from itertools import product
 from typing import Any
 
 import numpy as np
-from scipy.sparse import coo_array, csgraph
+from scipy.sparse import coo_array, csgraph, eye_array, hstack
 
 LESION_SCORES = ("lesion_precision", "lesion_recall", "lesion_f1")
 LEAST_IOU = 0.1  # a match needs more, so that neither a speck nor a flood finds a lesion
@@ -66,7 +66,7 @@ def lesions_by_size(rows: Iterable[Mapping[str, Any]]) -> dict[str, dict[str, An
 
 
 def _matched(predicted: Lesions, true: Lesions) -> tuple[np.ndarray, np.ndarray]:
-    """Which lesions of each have a partner. Each gets one at most, and the pairs of the highest IoU go first."""
+    """Which lesions of each have a partner. Each gets one at most, so that the sum of the IoUs is highest."""
     ours, theirs = true.meeting(predicted.starts, predicted.stops)
     lengths = np.minimum(predicted.stops[ours], true.stops[theirs])
     lengths -= np.maximum(predicted.starts[ours], true.starts[theirs])
@@ -75,11 +75,24 @@ def _matched(predicted: Lesions, true: Lesions) -> tuple[np.ndarray, np.ndarray]
     left, right = np.divmod(pairs, len(true.voxels))
     shared = np.bincount(of_overlap, lengths)
     iou = shared / (predicted.voxels[left] + true.voxels[right] - shared)
+    left, right, iou = (values[iou > LEAST_IOU] for values in (left, right, iou))
+    rivals = (np.bincount(left)[left] > 1) | (np.bincount(right)[right] > 1)
+    chosen = _best_pairs(left[rivals], right[rivals], iou[rivals])
     taken = np.zeros(len(predicted.voxels), bool), np.zeros(len(true.voxels), bool)
-    for pair in np.lexsort((-predicted.voxels[left], -true.voxels[right], -iou))[: np.count_nonzero(iou > LEAST_IOU)]:
-        if not (taken[0][left[pair]] or taken[1][right[pair]]):
-            taken[0][left[pair]] = taken[1][right[pair]] = True
+    for marks, lesions, winners in zip(taken, (left, right), chosen, strict=True):
+        marks[lesions[~rivals]] = marks[winners] = True
     return taken
+
+
+def _best_pairs(left: np.ndarray, right: np.ndarray, iou: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The solver leaves no row without a partner, so each gets a spare column that is worth less than any lesion."""
+    if not len(iou):
+        return left, right
+    (ours, rows), (theirs, columns) = (np.unique(side, return_inverse=True) for side in (left, right))
+    worth = hstack([coo_array((1 + iou, (rows, columns))), eye_array(len(ours))], "csr")
+    rows, columns = csgraph.min_weight_full_bipartite_matching(worth, maximize=True)
+    real = columns < len(theirs)
+    return ours[rows[real]], theirs[columns[real]]
 
 
 def _rates(found: int, missed: int, false: int) -> dict[str, float | None]:

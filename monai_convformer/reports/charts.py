@@ -1,7 +1,7 @@
 """Charts as SVG text, to stand in a page or in a file of their own."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from html import escape
 from typing import NamedTuple
 
@@ -48,20 +48,26 @@ def curve(title: str, points: Sequence[tuple[float, float]], marked: float | Non
     return _svg(title, width, height, parts)
 
 
-def strips(title: str, rows: Sequence[Strip]) -> str:
-    """Each case's score, from 0 to 1, as a dot in its class's row, under the mean and its interval."""
+def strips(title: str, rows: Sequence[Strip], differences: bool = False) -> str:
+    """Each case's score as a dot in its class's row, under the mean and its interval.
+
+    Scores run up to 1. `differences` lie about a line at 0, and the title names their axis.
+    """
     width, right = 1040, 1024
     pitch = 72 if len(rows) <= 3 else 44
     labels = [row.name if len(row.name) <= 28 else f"{row.name[:27]}…" for row in rows]
     left, bottom = 24 + 7.5 * max(map(len, labels), default=0), pitch * len(rows)
     drawn = (score for row in rows for score in (*row.scores.values(), *(row.interval or ()), row.mean))
-    least = min((score for score in drawn if score is not None), default=0)
-    levels = ticks(min(least, 0.9), 1, 8)
+    values = [score for score in drawn if score is not None] or [0]
+    reach = max(map(abs, values)) / 10 or 0.1
+    levels = ticks(min(*values, -reach), max(*values, reach), 8) if differences else ticks(min(*values, 0.9), 1, 8)
 
     def x(score: float) -> float:
         return float(np.interp(score, [levels[0], levels[-1]], [left, right]))
 
     parts = []
+    if differences:
+        parts += [_line(x(0), 0, x(0), bottom), _text((left + right) / 2, bottom + 38, title, "middle")]
     for level in levels:
         parts += [_rule(x(level), 0, x(level), bottom), _text(x(level), bottom + 17, f"{level:.4g}", "middle")]
     for index, (label, row) in enumerate(zip(labels, rows, strict=True)):
@@ -75,7 +81,33 @@ def strips(title: str, rows: Sequence[Strip]) -> str:
             low, high = map(x, row.interval or (row.mean, row.mean))
             marks = f"M{low:.1f} {y}H{high:.1f}M{x(row.mean):.1f} {y - 11}v22"
             parts.append(f'<path d="{marks}" stroke="currentColor" stroke-width="2.5" pointer-events="none"/>')
-    return _svg(title, width, bottom + 24, parts)
+    return _svg(title, width, bottom + (46 if differences else 24), parts)
+
+
+def bland_altman(
+    title: str, pairs: Mapping[str, tuple[float, float]], bias: float, limits: Sequence[float], unit: str, colour: str
+) -> str:
+    """Of each case's (predicted, reference), the difference against the mean, with lines at `bias` and `limits`."""
+    width, height, left, right, top, bottom = 360, 240, 62, 338, 12, 200
+    points = {case: ((ours + theirs) / 2, ours - theirs) for case, (ours, theirs) in pairs.items()}
+    sizes, gaps = zip(*points.values(), strict=True)
+    reach = max(sizes) / 100
+    across, levels = ticks(min(sizes), max(sizes), 4), ticks(min(*gaps, *limits, -reach), max(*gaps, *limits, reach))
+
+    def x(size: float) -> float:
+        return float(np.interp(size, [across[0], across[-1]], [left, right]))
+
+    def y(gap: float) -> float:
+        return float(np.interp(gap, [levels[0], levels[-1]], [bottom, top]))
+
+    parts = [_text((left + right) / 2, height - 4, f"mean of both ({unit})", "middle")]
+    parts += [_text(x(size), bottom + 17, f"{size:,.7g}", "middle") for size in across]
+    for level in levels:
+        parts += [_rule(left, y(level), right, y(level)), _text(left - 7, y(level) + 4, f"{level:,.7g}", "end")]
+    parts += [_line(left, y(level), right, y(level), dashed=level != bias) for level in (bias, *limits)]
+    for case, (size, gap) in points.items():
+        parts.append(_dot(x(size), y(gap), 3.5, f'fill="{colour}" opacity="0.7"', f"{case}: {gap:+.4g} {unit}"))
+    return _svg(title, width, height, parts)
 
 
 def ticks(low: float, high: float, count: int = 5) -> list[float]:
@@ -100,6 +132,11 @@ def _text(x: float, y: float, text: str, anchor: str) -> str:
 
 def _rule(x1: float, y1: float, x2: float, y2: float) -> str:
     return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{GREY}" opacity="0.22"/>'
+
+
+def _line(x1: float, y1: float, x2: float, y2: float, dashed: bool = False) -> str:
+    dashes = ' stroke-dasharray="5 4"' * dashed
+    return f'<path d="M{x1:.1f} {y1:.1f}L{x2:.1f} {y2:.1f}" stroke="{GREY}" stroke-width="1.5"{dashes}/>'
 
 
 def _dot(x: float, y: float, radius: float, style: str, tip: str) -> str:

@@ -3,7 +3,7 @@
 import colorsys
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from PIL import Image
@@ -79,8 +79,11 @@ def overlay(scan: Scan, classes: np.ndarray, window: Sequence[float] | None = No
 
 
 def comparison(scene: Scene) -> Image.Image:
-    """The scene's two maps, a reference above a prediction. On the prediction, the reference's outline is white."""
-    plane = scene.plane()
+    """The scene's two maps, a reference above a prediction. On the prediction, the reference's outline is white.
+
+    The reference chooses the slice unless it is empty, so that every method's picture of a case shows the same one.
+    """
+    plane = (replace(scene, maps=scene.maps[:1]) if scene.maps[0].any() else scene).plane()
     picture, (reference, prediction) = plane.picture(scene.image, scene.window), map(plane.classes, scene.maps)
     above, below = painted(picture.copy(), reference), painted(picture, prediction)
     below.paste("white", mask=Image.fromarray(_outline(np.asarray(reference)) * np.uint8(200)))

@@ -11,15 +11,12 @@ from typing import Any
 from monai_convformer import __version__
 from monai_convformer.reports.charts import Strip, strips
 from monai_convformer.reports.overlay import css_colour
+from monai_convformer.reports.sections import TITLES, Section, lesions_section, volumes_section
+from monai_convformer.reports.tables import number
 
 REPORT = "report.html"
 HEADINGS = {
-    "dice": "Dice",
-    "iou": "IoU",
-    "precision": "Precision",
-    "recall": "Recall",
-    "hd95": "HD95",
-    "surface_distance": "Surface distance",
+    key: TITLES[key] for key in ("dice", "iou", "precision", "recall", "surface_dice", "hd95", "surface_distance")
 }
 
 
@@ -32,12 +29,12 @@ class Results:
     pictures: Mapping[str, bytes]
 
 
-def ranking(rows: Iterable[Mapping[str, Any]]) -> dict[str, float]:
-    """Each case's Dice over the classes that have one, from the worst case to the best."""
+def ranking(rows: Iterable[Mapping[str, Any]], score: str = "dice") -> dict[str, float]:
+    """Each case's score over the classes that have one, from the lowest to the highest."""
     scores = defaultdict(list)
     for row in rows:
-        if row["dice"] is not None:
-            scores[row["case"]].append(row["dice"])
+        if row[score] is not None:
+            scores[row["case"]].append(row[score])
     return dict(sorted(((case, fmean(own)) for case, own in scores.items()), key=lambda item: item[::-1]))
 
 
@@ -55,14 +52,20 @@ def report(
     notes: Sequence[str] = (),
     results: Results | None = None,
     curves: Mapping[str, str] | None = None,
+    sections: Sequence[Section] = (),
 ) -> str:
-    """The page. `curves` holds charts by their headings."""
+    """The page. `curves` holds charts by their headings, and `sections` follow the results."""
     from jinja2 import Environment, StrictUndefined  # slow to import, and predictions do not need it
 
     templates = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    templates.globals |= {"number": number, "base64": lambda content: b64encode(content).decode()}
     template = templates.from_string(Path(__file__).with_name(REPORT).read_text(encoding="utf-8"))
-    scores = _shown(results) if results else {"summary": None}
-    return template.render(title=title, facts=facts, notes=notes, curves=curves, version=__version__, **scores)
+    scores: dict[str, Any] = _shown(results) if results else {"summary": None}
+    if results and results.summary["mean"]["volume_error"] is not None:
+        volumes = volumes_section(results.rows, results.summary, scores["colours"])
+        sections = [lesions_section(results.summary), volumes, *sections]
+    page = {"title": title, "facts": facts, "notes": notes, "curves": curves, "sections": sections}
+    return template.render(version=__version__, **page, **scores)
 
 
 def _shown(results: Results) -> dict[str, Any]:
@@ -84,6 +87,8 @@ def _shown(results: Results) -> dict[str, Any]:
         "strips": strips("Dice of each case", rows),
         "ranking": dice,
         "examples": [
-            (label, case, b64encode(results.pictures[case]).decode()) for label, case in examples(results.rows).items()
+            (label, case, results.pictures[case])
+            for label, case in examples(results.rows).items()
+            if case in results.pictures
         ],
     }

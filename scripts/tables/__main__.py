@@ -9,10 +9,11 @@ from pathlib import Path
 
 import torch
 
+from monai_convformer.reports.evaluation import Evaluation
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.explain import explain
 from scripts.tables.paper import ABLATION, DATASETS, STRUCTURES, TASKS
-from scripts.tables.report import Seeds, print_ablation, print_results
+from scripts.tables.report import Seeds, over_patients, print_ablation, print_results
 from scripts.tables.runs import Trial
 
 
@@ -39,6 +40,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
         print_ablation(scores, {name: runs[0].cost() for name, runs in trials.items()})
         gpu = first.options.on_gpu and torch.cuda.get_device_name(first.options.device)
         print(f"Steps were timed on {gpu or f'{torch.get_num_threads()} CPU thread(s)'}.")
+        comparison = over_patients(
+            {name: [Evaluation.read(run.scores_folder) for run in trials[name]] for name in trials}
+        )
+        with redirect_stdout(sys.stderr):
+            comparison.write(root / "comparison")
+        print(f"\nWith each seed's prediction of an image as a case:\n\n{comparison.markdown()}")
     else:
         print_results(table, scores["full"])
 

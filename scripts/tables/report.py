@@ -7,6 +7,9 @@ from typing import Any, NamedTuple
 
 from scipy.stats import ttest_ind_from_stats
 
+from monai_convformer.reports.comparison import Comparison
+from monai_convformer.reports.evaluation import Evaluation, picture_name
+from monai_convformer.reports.tables import p_text
 from scripts.markdown import print_header, print_row
 from scripts.tables.paper import ABLATION, RESULTS, RUNS, Figure
 
@@ -34,8 +37,22 @@ def p_value(one: Sample, other: Sample) -> str:
     """Welch's two-sided t-test. Against a figure without a deviation, that is the one-sample test."""
     if min(one.runs, other.runs) < 2 or one.deviation == other.deviation == 0:
         return "-"
-    p = ttest_ind_from_stats(*one, *other, equal_var=False).pvalue
-    return "< 0.001" if p < 0.001 else f"{p:.3f}"
+    return p_text(ttest_ind_from_stats(*one, *other, equal_var=False).pvalue)
+
+
+def over_patients(variants: Mapping[str, Sequence[Evaluation]]) -> Comparison:
+    """Each variant's F1 against `full`'s, paired by seed and case. A patient counts once, however many seeds."""
+
+    def joined(seeds: Sequence[Evaluation]) -> Evaluation:
+        rows, pictures = [], {}
+        for seed, one in enumerate(seeds):
+            patients = one.patients
+            names = {case: f"seed{seed}/{case}" for case in patients}
+            rows += [{**row, "case": names[row["case"]], "patient": patients[row["case"]]} for row in one.rows]
+            pictures |= {picture_name(name): picture for case, name in names.items() if (picture := one.picture(case))}
+        return Evaluation(rows, seeds[0].method, pictures)
+
+    return Comparison({name: joined(variants[name]) for name in dict.fromkeys(["full", *variants])}, ["f1"])
 
 
 def print_results(table: int, seeds: Seeds) -> None:

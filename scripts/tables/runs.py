@@ -9,6 +9,7 @@ import torch
 from monai.bundle import ConfigParser, run
 
 from monai_convformer.data.task import read_task
+from monai_convformer.reports.evaluation import METRICS
 from monai_convformer.trained.locations import OWN_BUNDLE, RECORD, TASK, WEIGHTS
 from monai_convformer.trained.record import read_record
 from monai_convformer.trained.upgrade import RECIPE
@@ -18,7 +19,6 @@ from monai_convformer.utils.process import keep_freed_memory
 from monai_convformer.utils.storage import files_digest, read_json
 from monai_convformer.workflows import build_network, train_options
 from monai_convformer.workflows.dataset import study, typed_choices
-from monai_convformer.workflows.infer.scores import METRICS
 from monai_convformer.workflows.train.run import _data_fields
 from scripts.timing import measure
 

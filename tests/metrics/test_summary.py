@@ -38,3 +38,9 @@ def test_misses_are_penalised_and_every_status_is_counted(summary):
 def test_is_strict_json_even_with_nothing_to_average(summary):
     assert json.loads(json.dumps(summary, allow_nan=False))["classes"]["never"]["dice"] is None
     assert summarise([]) == {"mean": dict.fromkeys(SCORES), "classes": {}, "cases": 0}
+
+
+def test_volumes_agree_as_bland_and_altman_have_it(summary):
+    a, _, never = summary["classes"].values()  # a's volumes differ by 0, -2 and -1
+    assert (a["volume_error"], a["volume_bias"]) == (1, -1) and a["volume_limits"] == pytest.approx([-2.96, 0.96])
+    assert never["volume_bias"] is never["volume_limits"] is None

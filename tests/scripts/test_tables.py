@@ -11,10 +11,11 @@ from scipy import stats
 
 from monai_convformer.data.phantom import write_phantom
 from monai_convformer.networks import VARIANTS
+from monai_convformer.reports.evaluation import CASE_COLUMNS, Evaluation
 from scripts.tables import runs
 from scripts.tables.__main__ import main
 from scripts.tables.paper import ABLATION, RESULTS, STRUCTURES, Figure
-from scripts.tables.report import Sample, p_value, print_ablation, print_results, sample
+from scripts.tables.report import Sample, over_patients, p_value, print_ablation, print_results, sample
 from tests.workflows.support import CONFIGS, contents, failure, flags, read, write_dataset, write_task
 
 
@@ -109,6 +110,17 @@ def test_the_ablation_compares_each_variant_with_full(capsys):
     assert table.keys() == VARIANTS.keys() == ABLATION.keys()
     paper = ["0.839, 0.912, 0.910, 0.912", "-0.004"]
     assert table["no_epe"] == ["1.50M", "0.250", *["0.400 ± 0.100"] * 4, "-0.300", "0.021", *paper]
+
+
+def test_more_seeds_are_no_more_patients():
+    def seed(values):
+        blank = dict.fromkeys(CASE_COLUMNS) | {"class": "a", "status": "found"}
+        return Evaluation([blank | {"case": f"c{n}", "f1": value} for n, value in enumerate(values)], {})
+
+    full, gaps = np.full(5, 0.8), np.array([0.1, 0.2, 0.3, 0.4, 0.5])
+    (found,) = over_patients({"no_epe": [seed(full - gaps), seed(full)], "full": [seed(full)] * 2}).found
+    assert (found.method, found.patients, found.p) == ("no_epe", 5, 2 / 2**5)
+    assert found.difference == pytest.approx(-0.15)
 
 
 @pytest.mark.parametrize(("values", "shown"), [((0.5,), "0.500"), ((0.5, None), "-")])

@@ -1,86 +1,80 @@
-"""Evaluation: the cases' scores, `metrics.json`, `cases.csv` and the report."""
+"""Evaluation: scoring each case, and saying by what method its mask was made."""
 
-import logging
 from collections.abc import Mapping
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 from ignite.engine import Engine, Events
 
-from monai_convformer.data.files import Scan
+from monai_convformer.data.files import Scan, mask_suffix
+from monai_convformer.data.files.write import save_mask
 from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.outputs import OutputFolder
 from monai_convformer.data.task import Task
-from monai_convformer.metrics import intervals, score_case, summarise
-from monai_convformer.options import EvaluateOptions
+from monai_convformer.metrics import score_case
+from monai_convformer.options import EvaluateOptions, ScoringOptions
+from monai_convformer.reports.evaluation import CASES, MASKS, METRICS, PICTURES, Evaluation, picture_name
 from monai_convformer.reports.overlay import Scene, as_jpeg, comparison
-from monai_convformer.reports.page import HEADINGS, REPORT, Results, examples, report
-from monai_convformer.reports.tables import write_csv
+from monai_convformer.reports.page import REPORT
+from monai_convformer.trained.locations import stock_config
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.utils.distributed import from_all_ranks, from_first_rank
 from monai_convformer.utils.errors import refuse
-from monai_convformer.utils.storage import files_digest, to_json
+from monai_convformer.utils.storage import files_digest
+from monai_convformer.workflows.config import Config
 
-logger = logging.getLogger(__name__)
-
-METRICS, CASES = "metrics.json", "cases.csv"
+SHAPE_MASKS = ("plan", "preprocessing", "network_def", "network", "inferer", "others", "postprocessing", "evaluator")
+VOLUME_UNITS = {("mm", 3): "mm3", ("mm", 2): "mm2", ("pixel", 3): "voxels", ("pixel", 2): "pixels"}
 
 
 class Scores:
     """Scores cases on their labels' own grids, and writes the results. Of each case it keeps one small picture."""
 
-    def __init__(self, task: Task, output_dir: Path) -> None:
-        self.task, self.folder = task, OutputFolder(output_dir)
-        for name in (METRICS, CASES, REPORT):
+    def __init__(self, task: Task, options: ScoringOptions) -> None:
+        self.task, self.tolerance, self.folder = task, options.tolerance, OutputFolder(options.output_dir)
+        for name in (METRICS, CASES, PICTURES, REPORT):
             self.folder.refuse_foreign(name)
         self.rows: list[dict[str, Any]] = []
-        self.patients: list[tuple[str, str | None]] = []
         self.pictures: dict[str, bytes] = {}
+        self.masks: dict[str, bytes] = {}
 
     def add(self, case: Mapping[str, Any], scan: Scan, prediction: np.ndarray, reference: np.ndarray) -> None:
-        name, chose_weights = case["name"], case.get("validated", False)
-        for row in score_case(prediction, reference, LabelSpace(self.task).structures, scan.spacing):
-            self.rows.append({"case": name, **row, "unit": scan.unit, "chose_weights": chose_weights})
-        self.patients.append((name, case.get("patient")))
-        self.pictures[name] = as_jpeg(comparison(Scene.of(scan, [reference, prediction], self.task.window)))
+        about = {
+            "case": case["name"],
+            "unit": scan.unit,
+            "volume_unit": VOLUME_UNITS[scan.unit, len(scan.shape)],
+            "chose_weights": case.get("validated", False),
+            "patient": case.get("patient"),
+        }
+        rows = score_case(prediction, reference, LabelSpace(self.task).structures, scan.spacing, self.tolerance)
+        self.rows += [about | row for row in rows]
+        scene = Scene.of(scan, [reference, prediction], self.task.window)
+        self.pictures[picture_name(case["name"])] = as_jpeg(comparison(scene))
+
+    def add_mask(self, case: str, scan: Scan, prediction: np.ndarray) -> None:
+        """Its compressed file waits for the scores, so that the folder never holds masks beside other masks' scores."""
+        name = f"{MASKS}/{case}_seg{mask_suffix(scan)}"
+        self.folder.refuse_foreign(name)
+        with TemporaryDirectory() as scratch:
+            path = Path(scratch, f"mask{mask_suffix(scan)}")
+            save_mask(path, LabelSpace(self.task).stored(prediction), scan)
+            self.masks[name] = path.read_bytes()
 
     def write(self, title: str, facts: Mapping[str, str], method: Mapping[str, Any]) -> None:
         """Every rank calls this. The report states the `facts`, and `metrics.json` the `method`."""
-        rows = sorted(from_all_ranks(self.rows), key=lambda row: row["case"])
-        patients, shown = dict(from_all_ranks(self.patients)), examples(rows).values()
-        pictures = dict(from_all_ranks([item for item in self.pictures.items() if item[0] in shown]))
-
-        def write() -> None:
-            summary = summarise(rows) | {
-                "unit": " and ".join(sorted({row["unit"] for row in rows})),
-                "cases_that_chose_weights": len({row["case"] for row in rows if row["chose_weights"]}),
-                "intervals": intervals(rows, patients),
-                **method,
-            }
-            self._write(title, facts, Results(rows, summary, pictures))
-
-        from_first_rank(write)
-
-    def _write(self, title: str, facts: Mapping[str, str], results: Results) -> None:
-        summary, notes = results.summary, []
-        if choosers := summary["cases_that_chose_weights"]:
-            notes.append(f"{choosers} of these cases chose the weights in validation, so the scores are optimistic.")
-        with self.folder.writing(METRICS) as partial:
-            partial.write_text(to_json(summary), encoding="utf-8")
-        with self.folder.writing(CASES) as partial:
-            write_csv(partial, list(results.rows[0]), results.rows)
-        with self.folder.writing(REPORT) as partial:
-            partial.write_text(report(title, facts, notes, results), encoding="utf-8", errors="backslashreplace")
-        where = f"All scores are in {self.folder.path / METRICS}, and the report is {self.folder.path / REPORT}."
-        logger.info("\n".join([_table(summary), f"Unit of distances: {summary['unit']}.", where, *notes]))
+        pictures, masks = (dict(from_all_ranks([*files.items()])) for files in (self.pictures, self.masks))
+        evaluation = Evaluation(from_all_ranks(self.rows), {**method, "tolerance": self.tolerance}, pictures, masks)
+        from_first_rank(lambda: evaluation.write(self.folder.path, title, facts))
 
 
 class ScoreWriter:
     """Scores the evaluator's cases. A case that fails stops the scores, since the mean would mislead."""
 
     def __init__(self, options: EvaluateOptions, model: TrainedModel) -> None:
-        self.options, self.model, self.scores = options, model, Scores(model.task, options.output_dir)
+        self.options, self.model, self.scores = options, model, Scores(model.task, options)
+        self.overrides = _overrides(Config.running(), model)
         self.problems: list[str] = []
 
     def attach(self, engine: Engine) -> None:
@@ -90,15 +84,25 @@ class ScoreWriter:
     def _score(self, case: dict[str, Any]) -> None:
         if "error" in case:
             self.problems.append(case["error"])
-        else:
-            self.scores.add(case, case["scan"], case["mask"], case["reference"][0])
+            return
+        self.scores.add(case, case["scan"], case["mask"], case["reference"][0])
+        if self.options.save_masks:
+            self.scores.add_mask(case["name"], case["scan"], case["mask"])
 
     def _report(self) -> None:
         refuse(from_all_ranks(self.problems))
-        members, dataset = self.model.members, dataset_name(self.options.dataset_dir)
+        options, members, dataset = self.options, self.model.members, dataset_name(self.options.dataset_dir)
         model = " + ".join(member.folder.resolve().name for member in members)
-        facts = {"Model": f"{model}{', with mirroring' * self.options.mirror}", "Dataset": dataset}
-        method = {"weights": [files_digest([member.weights]) for member in members], "mirror": self.options.mirror}
+        changes = ["with mirroring"] * options.mirror + ["with every component kept"] * (not options.keep_largest)
+        changes += [f"with its own {name}" for name in self.overrides]
+        method = {
+            "weights": [files_digest([member.weights]) for member in members],
+            "mirror": options.mirror,
+            "keep_largest": options.keep_largest,
+            "amp": options.amp and options.on_gpu,
+            "overrides": self.overrides,
+        }
+        facts = {"Model": ", ".join([model, *changes]), "Dataset": dataset}
         self.scores.write(f"Evaluation of {model} on {dataset}", facts, method)
 
 
@@ -107,11 +111,8 @@ def dataset_name(dataset_dir: Path | None) -> str:
     return dataset_dir.resolve().name if dataset_dir else "the heart phantom"
 
 
-def _table(summary: Mapping[str, Any]) -> str:
-    rows = [*summary["classes"].items(), ("mean", summary["mean"])]
-    width = max(len(name) for name, _ in rows)
-    lines = [" " * width + "".join(f"  {score:>9}" for score in HEADINGS)]
-    for name, scores in rows:
-        cells = ("-" if scores[score] is None else f"{scores[score]:.4f}" for score in HEADINGS)
-        lines.append(f"{name:<{width}}" + "".join(f"  {cell:>9}" for cell in cells))
-    return "\n".join(lines)
+def _overrides(config: Config, model: TrainedModel) -> dict[str, Any]:
+    """The entries that shape the masks and are neither the stock config's nor the model's own."""
+    given, stock = config.plain(), stock_config("evaluate")
+    own = stock | model.record.entries
+    return {name: given.get(name) for name in SHAPE_MASKS if given.get(name) not in (stock.get(name), own.get(name))}
