@@ -59,7 +59,7 @@ class Comparison:
             interval = " to ".join(number(end, "+") for end in each.interval or ()) or number(None)
             figures = number(each.baseline), number(each.mean), number(each.difference, "+"), interval
             rows.append([each.structure or "Mean", *[each.method] * several, *figures, p_text(each.adjusted_p)])
-        columns = ["Method", self.name, "Its score"] if several else [*self.evaluations]
+        columns = ["Method", f"Baseline ({self.name})", "Method's score"] if several else [*self.evaluations]
         return Table(caption, ["Class", *columns, "Difference", "95% interval", "p"], rows, 1 + several)
 
     def markdown(self) -> str:
@@ -69,7 +69,7 @@ class Comparison:
         if (folder / METRICS).exists():
             raise UserError(f"--output_dir: {folder} holds an evaluation. Give the comparison a folder of its own.")
         tables, plots = [*map(self.table, self.scores)], [*map(self._plot, self.scores)]
-        explained = "A dot is one case's difference, and the cross marks the mean's and its interval."
+        explained = "A dot is one case's difference, and the cross marks the difference of the means with its interval."
         sections = [
             Section(TITLES[score], f"{table.caption} {explained}", table, plot)
             for score, table, plot in zip(self.scores, tables, plots, strict=True)

@@ -74,7 +74,7 @@ def volumes_section(
     for name, scores in summary["classes"].items():
         if pairs[name]:
             bias, limits = scores["volume_bias"] * scale, [end * scale for end in scores["volume_limits"] or ()]
-            note = f"Mean error {number(scores['volume_error'] * scale)} {unit}, bias {number(bias, '+')}"
+            note = f"Error {number(scores['volume_error'] * scale)} {unit}, bias {number(bias, '+')}"
             note += f", limits {' to '.join(number(end, '+') for end in limits)}" * bool(limits)
             figures.append(Figure(name, bland_altman(name, pairs[name], bias, limits, unit, colours[name]), note))
     text = (

@@ -1,10 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from monai.metrics import compute_panoptic_quality
 from scipy import ndimage
+from scipy.optimize import linear_sum_assignment
 
 from monai_convformer.metrics import score_case, summarise
 from monai_convformer.metrics.lesions import LEAST_IOU, Lesions
@@ -27,12 +28,30 @@ def test_lesions_are_scipys_components(shape, share, seed):
     assert sorted(Lesions(mask).voxels) == sorted(np.bincount(numbered(mask).ravel())[1:])
 
 
-@given(st.integers(0, 999))
-def test_matches_are_those_of_monais_panoptic_quality(seed):
+def blobs(seed):
     common, *own = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=(3, 60, 60)), (0, 2, 2))
-    masks = [common + noise > 0.25 for noise in own]
+    return [common + noise > 0.25 for noise in own]
+
+
+@given(st.integers(0, 999))
+@example(123)  # taking the best pair first would find one lesion less
+@example(125)  # so would an assignment in which pairs below the threshold compete
+def test_matches_are_the_best_assignment(seed):
+    masks = blobs(seed)
+    ours, theirs = ([parts == n for n in range(1, parts.max() + 1)] for parts in map(numbered, masks))
+    iou = np.array([[(one & other).sum() / (one | other).sum() for other in theirs] for one in ours])
+    iou[iou <= LEAST_IOU] = 0
+    found = np.count_nonzero(iou[linear_sum_assignment(iou, maximize=True)])
+    assert by_size(*masks, (1, 1))[1]["all"]["found"] == found
+
+
+@given(st.integers(0, 999), st.sampled_from([1e-6, 0.5]))
+def test_matches_are_those_of_monais_panoptic_quality(monkeypatch, seed, threshold):
+    """Between these thresholds, MONAI lets a pair that cannot match take a lesion from one that can."""
+    monkeypatch.setattr("monai_convformer.metrics.lesions.LEAST_IOU", threshold)
+    masks = blobs(seed)
     pair = (torch.from_numpy(numbered(mask)) for mask in masks)
-    found, false, missed, _ = compute_panoptic_quality(*pair, "rq", True, LEAST_IOU, 1e-9, True).tolist()
+    found, false, missed, _ = compute_panoptic_quality(*pair, "rq", True, threshold, 1e-9, True).tolist()
     row, lesions = by_size(*masks, (1, 1))
     assert [lesions["all"][outcome] for outcome in ("found", "missed", "false")] == [found, missed, false]
     assert row["lesion_precision"] == pytest.approx(found / (found + false))
