@@ -75,7 +75,8 @@ def _matched(predicted: Lesions, true: Lesions) -> tuple[np.ndarray, np.ndarray]
     left, right = np.divmod(pairs, len(true.voxels))
     shared = np.bincount(of_overlap, lengths)
     iou = shared / (predicted.voxels[left] + true.voxels[right] - shared)
-    left, right, iou = (values[iou > LEAST_IOU] for values in (left, right, iou))
+    enough = iou > LEAST_IOU
+    left, right, iou = left[enough], right[enough], iou[enough]
     rivals = (np.bincount(left)[left] > 1) | (np.bincount(right)[right] > 1)
     chosen = _best_pairs(left[rivals], right[rivals], iou[rivals])
     taken = np.zeros(len(predicted.voxels), bool), np.zeros(len(true.voxels), bool)

@@ -44,7 +44,8 @@ def over_patients(variants: Mapping[str, Sequence[Evaluation]]) -> Comparison:
     """Each variant's F1 against `full`'s, paired by seed and case. A patient counts once, however many seeds."""
 
     def joined(seeds: Sequence[Evaluation]) -> Evaluation:
-        rows, pictures = [], {}
+        rows: list[dict[str, Any]] = []
+        pictures: dict[str, bytes] = {}
         for seed, one in enumerate(seeds):
             patients = one.patients
             names = {case: f"seed{seed}/{case}" for case in patients}
