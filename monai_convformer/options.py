@@ -229,10 +229,11 @@ class AttentionOptions(Options):
 
 
 class PackageOptions(DatasetOptions):
-    """Make a Model Zoo archive of a model."""
+    """Make a Model Zoo archive of a model, or a folder for the Hugging Face Hub."""
 
     model: Location = option(MODEL, ...)
     output_dir: Location = option("for the archive", "dist")
+    hub: bool = option("write a folder to upload to the Hugging Face Hub, in place of the archive", False)
     name: Annotated[str, _like(r"\w[\w-]*", "made of letters, digits, _ and -")] | None = option(
         "of the bundle; by default convformer_ and the name of the model's folder"
     )

@@ -1,4 +1,4 @@
-"""A trained model: a run's folder, a shipped one, or an ensemble of them."""
+"""A trained model: a run's folder, a shipped one, an archive, one on the Hub, or an ensemble of them."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -15,8 +15,11 @@ from monai_convformer.data.layouts import Case
 from monai_convformer.data.scope import Scope
 from monai_convformer.data.survey import Facts
 from monai_convformer.data.task import Task, read_task
-from monai_convformer.trained.locations import OWN_BUNDLE, TASK, WEIGHTS, shipped_models
+from monai_convformer.trained.fetch import HUB, from_archive, from_hub
+from monai_convformer.trained.locations import CROSSVAL, OWN_BUNDLE, TASK, WEIGHTS, shipped_models
+from monai_convformer.trained.members import member_folders
 from monai_convformer.trained.record import read_record
+from monai_convformer.trained.terms import Terms, shared_terms, terms_of
 from monai_convformer.trained.weights import load_state, load_weights
 from monai_convformer.utils.errors import UserError, did_you_mean
 from monai_convformer.utils.storage import digest, files_digest
@@ -42,19 +45,24 @@ def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:
 
 
 class TrainedModel:
-    """`model` is a folder or a shipped model's name; without it, the bundle at `bundle_root`.
+    """`model` is a folder, a shipped model's name, an archive or hf:OWNER/NAME; without it, `bundle_root`.
 
     Several make an ensemble. This is then the first, which gives the working grid, and the rest are its `others`.
+    A folder that lists members stands for them all, unless it is taken `alone`. `source` is then that folder, and
+    `folder` the first member's.
     """
 
-    def __init__(self, model: str | Path | Sequence[str | Path] | None, bundle_root: str | Path = ".") -> None:
-        first, *others = ensure_tuple(model)
-        self.folder = _find(Path(first or bundle_root))
+    def __init__(
+        self, model: str | Path | Sequence[str | Path] | None, bundle_root: str | Path = ".", alone: bool = False
+    ) -> None:
+        sources = [_find(Path(given or bundle_root)) for given in ensure_tuple(model)]
+        self.source = sources[0]
+        self.folder, *others = sources if alone else [folder for one in sources for folder in member_folders(one)]
         self.task = read_task(self.folder / TASK)
         self.record = read_record(self.folder)
         self.record.refuse_edited(self.task, self.folder, MEANING)
         self.weights = self.folder / WEIGHTS
-        self.others: list[TrainedModel] = [*map(TrainedModel, others)]
+        self.others: list[TrainedModel] = [TrainedModel(folder, alone=True) for folder in others]
         for other in self.others:
             self._refuse_unlike(other)
 
@@ -90,6 +98,12 @@ class TrainedModel:
     def title(self) -> str:
         names = [member.folder.resolve() for member in self.members]
         return " + ".join("the default model" if name == OWN_BUNDLE.resolve() else name.name for name in names)
+
+    @property
+    def terms(self) -> Terms:
+        """Of the training data of the model in `source`."""
+        below = self.members if self.source != self.folder else []  # a bundle speaks for all of its members
+        return shared_terms([terms_of(self.source, self.record), *(terms_of(one.folder, one.record) for one in below)])
 
     @property
     def mirror_axes(self) -> list[int]:
@@ -140,11 +154,15 @@ class TrainedModel:
 
 def _find(model: Path) -> Path:
     shipped = shipped_models()
-    if (model / TASK).is_file():
+    if (model / TASK).is_file() or (model / CROSSVAL).is_file():
         return model
+    if model.is_file():
+        return from_archive(model)
+    if model.as_posix().startswith(HUB):
+        return from_hub(model.as_posix())
     if str(model) in shipped:
         return shipped[str(model)]
     raise UserError(
-        f"The model {model} is neither a run's folder, which holds {TASK}, nor a shipped model "
+        f"The model {model} is neither a run's folder, which holds {TASK}, nor an archive, nor a shipped model "
         f"({', '.join(shipped) or 'none is installed'}).{did_you_mean(str(model), shipped)}"
     )

@@ -1,6 +1,7 @@
-"""What a run notes about itself, in `configs/run.json`. It holds no path."""
+"""What a run notes about itself, in `configs/run.json`. It holds no path and no case's name."""
 
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,11 +16,17 @@ from monai_convformer.data.task import Task
 from monai_convformer.trained.locations import RECORD, TASK, stock_preprocessing
 from monai_convformer.trained.upgrade import current_parts
 from monai_convformer.utils.errors import UserError
-from monai_convformer.utils.storage import check_format, read_json, write_json
+from monai_convformer.utils.storage import check_format, digest, read_json, write_json
 from monai_convformer.utils.validation import Checked, checked
 
 FORMAT_VERSION = 1
 HOLDS_MODEL = "holds_model"  # a config's id: whether its network and preprocessing are those of its bundle's model
+ALIAS = re.compile(r"case-[0-9a-f]{24}")
+
+
+def alias(name: str, pixels: str) -> str:
+    """What a record calls a case. Records of earlier releases have the name itself."""
+    return name if ALIAS.fullmatch(name) else f"case-{digest(name, pixels)}"
 
 
 def for_images_alone(steps: Any) -> Any:
@@ -36,6 +43,16 @@ def _current(config: dict[str, Any]) -> dict[str, Any]:
     return {
         key: for_images_alone(part) if key == "preprocessing" else part for key, part in current_parts(config).items()
     }
+
+
+def _without_cases(config: Any) -> Any:
+    """MONAI Label hands its cases over as a config's values."""
+    if isinstance(config, list):
+        return [*map(_without_cases, config)]
+    if not isinstance(config, dict):
+        return config
+    is_case = "image" in config and "_target_" not in config
+    return None if is_case else {key: _without_cases(value) for key, value in config.items()}
 
 
 class Progress(Checked):
@@ -67,9 +84,20 @@ class Record(Checked):
     progress: Progress = Progress()
     config: Annotated[dict[str, Any], AfterValidator(_current)]
     data: str  # a digest of all images and labels
-    split: dict[str, dict[str, str]]  # side, then case name, then a digest of the image's pixels
+    split: dict[str, dict[str, str]]  # side, then a case's alias, then a digest of the image's pixels
     learned_before: list[str]  # the same digests, of what a fine-tuned model's ancestors were trained on
     learned_marks: tuple[str, ...] = ()  # digests that know its and its ancestors' patients again
+    inherited_terms: tuple[str, ...] | None = None  # of its ancestors' data; None where they were not recorded
+
+    @property
+    def images(self) -> set[str]:
+        """Digests of all of its own dataset."""
+        return {pixels for cases in self.split.values() for pixels in cases.values()}
+
+    @property
+    def aliases(self) -> dict[str, dict[str, str]]:
+        """The split without names, even where the record has them."""
+        return {side: {alias(*case): case[1] for case in cases.items()} for side, cases in self.split.items()}
 
     @property
     def learned(self) -> set[str]:
@@ -98,7 +126,13 @@ class Record(Checked):
             )
 
     def save(self, bundle: Path) -> None:
-        write_json(bundle / RECORD, self.model_dump(mode="json"))
+        content = self.model_dump(mode="json")
+        private = {
+            "split": self.aliases,
+            "learned_marks": sorted(self.met.marks),
+            "config": _without_cases(content["config"]),
+        }
+        write_json(bundle / RECORD, content | private)
 
 
 def read_record(bundle: Path) -> Record:

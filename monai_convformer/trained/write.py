@@ -1,65 +1,95 @@
-"""The bundle that a run writes: configs, metadata, licence and model card."""
+"""The bundle that a run writes: configs, metadata, terms and model card."""
 
 import shutil
 from pathlib import Path
 from typing import Any
 
-from monai_convformer.data.task import Task, read_task
-from monai_convformer.trained.card import model_card
-from monai_convformer.trained.locations import CARD, DATA_TERMS, METADATA, OWN_BUNDLE, TASK, WEIGHTS
+from monai_convformer.data.task import Task
+from monai_convformer.trained.card import copy_card, update_card
+from monai_convformer.trained.locations import (
+    CARD,
+    CHART,
+    DATA_TERMS,
+    LOSS,
+    METADATA,
+    OWN_BUNDLE,
+    RECORD,
+    SCORES,
+    TASK,
+    WEIGHTS,
+)
+from monai_convformer.trained.members import ITSELF, list_members, member_names
+from monai_convformer.trained.metadata import edits, metadata, write_metadata
+from monai_convformer.trained.model import TrainedModel
 from monai_convformer.trained.record import HOLDS_MODEL, Record, read_record
+from monai_convformer.trained.terms import Terms, new_terms, write_licence
 from monai_convformer.utils.storage import atomic_write, read_json, write_json, write_text
 
-COPIED = ("LICENSE", "configs/logging.conf", "configs/multi_gpu_train.json")
+COPIED = ("configs/logging.conf", "configs/multi_gpu_train.json")
 WORKFLOWS = ("configs/train.json", "configs/evaluate.json", "configs/inference.json")
 
 
 def write_bundle(folder: Path, task: Task, record: Record) -> None:
-    """Everything but the weights. The record comes last: where it exists, the rest does."""
+    """Everything but the weights. The record comes last: where it exists, the rest does, and may have been edited."""
+    if not (folder / RECORD).is_file():
+        _write_configs(folder, task, record, {})
+        write_json(folder / TASK, task.model_dump(mode="json"))
+        new_terms(folder, record).save(folder)
+    write_progress(folder, task, record)
+
+
+def write_progress(folder: Path, task: Task, record: Record) -> None:
+    """Say that `folder` holds the weights of `record`: its own run's latest, or those of a round of fine-tuning."""
+    before = read_record(folder) if (folder / RECORD).is_file() else record
+    is_new_model = (before.data, before.learned_before) != (record.data, record.learned_before)
+    if is_new_model or not (folder / DATA_TERMS).is_file():
+        new_terms(folder, record).save(folder)
+        write_licence(folder)
+    if (folder / SCORES).is_file() and (folder / METADATA).is_file():
+        described = read_json(folder / METADATA)
+        write_metadata(folder, {key: value for key, value in described.items() if key != "eval_metrics"})
+    for name in (SCORES, CHART, LOSS):  # an archive's, which were about the earlier weights
+        (folder / name).unlink(missing_ok=True)
+    update_card(folder, task, record, len(member_names(folder)), is_new_model)
+    record.save(folder)
+
+
+def copy_bundle(source: Path, destination: Path, terms: Terms | None = None) -> None:
+    """A complete bundle, with this release's configs, of any model. No logs, case names or checkpoint.
+
+    An ensemble's first member is the bundle's own model, and each other one lies in a subfolder.
+    """
+    model = TrainedModel(source)
+    terms, names = terms or model.terms, [f"member{number}" for number in range(1, len(model.members))]
+    for name, other in zip(names, model.others, strict=True):
+        _copy_model(other, destination / name, terms)
+    if names:
+        list_members(destination, [ITSELF, *names])
+    described = next((folder for folder in (model.source, model.folder) if (folder / CARD).is_file()), model.folder)
+    copy_card(described, destination, model.task, model.record, len(model.members))
+    _write_configs(destination, model.task, model.record, edits(model.folder, model.task, model.record))
+    if (model.source / SCORES).is_file():
+        _copy_file(model.source / SCORES, destination / SCORES)
+    _copy_model(model, destination, terms)
+
+
+def _write_configs(folder: Path, task: Task, record: Record, edited: dict[str, Any]) -> None:
+    write_licence(folder)
     for name in COPIED:
         write_text(folder / name, (OWN_BUNDLE / name).read_text(encoding="utf-8"))
     for name in WORKFLOWS:
         write_json(folder / name, read_json(OWN_BUNDLE / name) | record.entries | {HOLDS_MODEL: True})
-    write_json(folder / METADATA, metadata(task, record))
-    write_json(folder / TASK, task.model_dump(mode="json"))
-    write_progress(folder, task, record)
+    write_metadata(folder, metadata(task, record) | edited)
 
 
-def copy_bundle(model: Path, destination: Path) -> None:
-    """A complete bundle, with this release's configs, of a run's or a shipped model's folder. No logs or checkpoint."""
-    write_bundle(destination, read_task(model / TASK), read_record(model))
-    for name in (WEIGHTS, *(name for name in (CARD, DATA_TERMS) if (model / name).is_file())):
-        with atomic_write(destination / name) as partial:
-            shutil.copyfile(model / name, partial)
+def _copy_model(model: TrainedModel, folder: Path, terms: Terms) -> None:
+    """The weights come last: where they exist, the rest does."""
+    terms.save(folder)
+    write_json(folder / TASK, model.task.model_dump(mode="json"))
+    model.record.model_copy(update={"inherited_terms": terms.inherited}).save(folder)
+    _copy_file(model.weights, folder / WEIGHTS)
 
 
-def write_progress(folder: Path, task: Task, record: Record) -> None:
-    write_text(folder / CARD, model_card(task, record))
-    record.save(folder)
-
-
-def metadata(task: Task, record: Record) -> dict[str, Any]:
-    versions = {name: number.partition("+")[0] for name, number in record.versions.items()}
-    tensor = {"spatial_shape": [*task.patch], "dtype": "float32", "value_range": [], "is_patch_data": True}
-    image = {"type": "image", "format": "magnitude", "modality": task.intensity, "num_channels": task.channels}
-    pred = {"type": "image", "format": "segmentation", "num_channels": task.num_classes}
-    channels = task.channel_names or ["image"] * task.channels
-    classes = dict(enumerate(["background", *task.class_names[1:]]))  # MONAI Label knows class 0 by that name
-    structures = ", ".join(task.class_names[1:])
-    return read_json(OWN_BUNDLE / METADATA) | {
-        "monai_version": versions["monai"],
-        "pytorch_version": versions["torch"],
-        "numpy_version": versions["numpy"],
-        "required_packages_version": {name: versions[name] for name in ("monai-convformer", "pytorch-ignite", "numba")},
-        "name": f"ConvFormer ({task.name})",
-        "task": f"Segmentation of {structures}",
-        "description": f"ConvFormer ({task.preset}) that segments {structures} in {task.image_dims}D images",
-        "data_type": "nibabel" if task.image_dims == 3 else "picture",
-        "image_classes": f"{task.channels}-channel {task.intensity} data",
-        "label_classes": ", ".join(f"{value} is {name}" for name, value in task.labels.items()),
-        "pred_classes": f"{task.num_classes} channels of logits: {', '.join(classes.values())}",
-        "network_data_format": {
-            "inputs": {"image": image | tensor | {"channel_def": dict(enumerate(channels))}},
-            "outputs": {"pred": pred | tensor | {"channel_def": classes}},
-        },
-    }
+def _copy_file(source: Path, destination: Path) -> None:
+    with atomic_write(destination) as partial:
+        shutil.copyfile(source, partial)

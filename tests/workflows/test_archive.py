@@ -21,8 +21,8 @@ from monai import bundle as monai
 from PIL import Image
 
 from monai_convformer import cli, load
-from monai_convformer.commands import package as archive
 from monai_convformer.commands.package import package
+from monai_convformer.trained import zoo
 from monai_convformer.trained.locations import shipped_models
 from monai_convformer.workflows import TrainedModel
 from tests.workflows.support import ROOT, call, contents, failure, read, weights, write_dataset
@@ -95,7 +95,7 @@ def test_nothing_private_leaves(zipped, run, tmp_path_factory):
     with zipfile.ZipFile(zipped) as opened:
         files = {name.removeprefix("convformer_my_heart/"): opened.read(name) for name in opened.namelist()}
     assert {name for name in files if not name.startswith(("monai_convformer/", "configs/"))} == {
-        *("LICENSE", "models/model.pt", "models/metrics.json"),
+        *("LICENSE", "models/model.pt", "models/metrics.json", "docs/code_license.txt"),
         *("docs/README.md", "docs/data_license.txt", "docs/scores.svg", "docs/loss.svg"),
     }
     for secret in (b"Lovelace", bytes(tmp_path_factory.getbasetemp()), bytes(ROOT / "monai_convformer")):
@@ -134,6 +134,39 @@ def test_scores_of_other_weights_are_never_taken(trained, tmp_path):
     assert described["authors"] == "Not stated"
 
 
+@pytest.mark.parametrize("setting", [{"mirror": True}, {"keep_largest": False}, {"inferer#overlap": 0.1}], ids=str)
+def test_scores_of_other_settings_are_never_taken(setting, copy, dataset):
+    record = read(copy / "configs/run.json")
+    record["progress"]["speck_voxels"] = {"1": 5}
+    (copy / "configs/run.json").write_text(json.dumps(record))
+    call("evaluate", model=str(copy), dataset_dir=str(dataset), **setting)
+    assert next(iter(setting)).partition("#")[0] in failure(package, model=copy, evaluation="evaluation")
+    assert "have not been scored" in card(unpacked(model=copy))
+
+
+def test_scores_that_do_not_state_a_setting_are_taken_only_where_it_changes_no_mask(copy, dataset, tmp_path):
+    call("evaluate", model=str(copy), dataset_dir=str(dataset))
+    scores, record = read(path := tmp_path / "evaluation/metrics.json"), read(copy / "configs/run.json")
+    path.write_text(json.dumps({key: scores[key] for key in scores.keys() - {"keep_largest", "overrides"}}))
+    for version, specks in (("0.1.0", {}), ("0.2.0", {"1": 5})):
+        record["progress"]["speck_voxels"] = specks
+        (copy / "configs/run.json").write_text(json.dumps(record))
+        assert ("have not been scored" in card(unpacked(model=copy, version=version))) == bool(specks)
+
+
+def test_the_metadata_fits_the_zoos_schema(shared, downloaded, run):
+    for folder in (ROOT, run, downloaded):
+        monai.verify_metadata(str(folder / "configs/metadata.json"), shared / "meta_schema.json")
+
+
+def test_the_changelog_keeps_earlier_versions(trained):
+    package(model=trained, version="0.9.0")
+    assert [*read(unpacked(model=trained, version="0.10.0") / "configs/metadata.json")["changelog"]] == [
+        "0.10.0",
+        "0.9.0",
+    ]
+
+
 @pytest.mark.parametrize("model", [ROOT, *shipped_models().values()], ids=["default", *shipped_models()])
 def test_shipped_models_have_their_scores_and_terms(model):
     folder = unpacked(model=model)
@@ -165,6 +198,7 @@ def test_the_users_words_and_picture_are_kept_and_packaging_again_changes_nothin
 
 def test_a_fine_tuned_model_inherits_terms(copy):
     record = read(copy / "configs/run.json")
+    del record["inherited_terms"]  # as earlier releases wrote it
     record["learned_before"] = sorted(TrainedModel("acdc").record.learned)
     (copy / "configs/run.json").write_text(json.dumps(record))
     terms = (unpacked(model=copy) / "docs/data_license.txt").read_text()
@@ -195,7 +229,7 @@ def test_unfit_weights_and_an_existing_archive_are_refused(copy, zipped, run):
 
 
 def test_large_weights_are_listed_for_the_zoo(run, zipped, server, monkeypatch):
-    monkeypatch.setattr(archive, "LARGE_BYTES", 1000)
+    monkeypatch.setattr(zoo, "LARGE_BYTES", 1000)
     folder = unpacked(model=run, weights_url=f"{server}/model.pt")
     hosted = (folder / "models/model.pt").rename(zipped.with_name("model.pt"))
     monai.download_large_files(str(folder))

@@ -61,7 +61,8 @@ def test_a_run_records_how_it_was_made_and_no_path(train, trained, dataset, tmp_
     record = read(folder / "configs/run.json")
     assert record["seed"] == 7
     assert record["versions"].keys() >= {"monai-convformer", "monai", "torch", "python"}
-    assert sorted([*record["split"]["train"], *record["split"]["val"]]) == [f"case{number}" for number in range(8)]
+    sides = read(folder / "logs/split.json")
+    assert sorted(sides["train"] + sides["val"]) == [f"case{number}" for number in range(8)]
     assert record["config"]["loss"]["smooth"] == 0.5
     assert record["network_def"]["out_channels"] == 2
     files = contents(folder)

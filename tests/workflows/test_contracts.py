@@ -171,7 +171,8 @@ def test_the_zoos_metrics_and_handlers_give_what_they_give_in_a_stock_evaluator(
 
     model, record = load(run), read(run / "configs/run.json")
     cases = [
-        {"image": dataset / f"images/{n}.png", "label": [dataset / f"masks/{n}.png"]} for n in record["split"]["val"]
+        {"image": dataset / f"images/{n}.png", "label": [dataset / f"masks/{n}.png"]}
+        for n in read(run / "logs/split.json")["val"]
     ]
     stock = SupervisedEvaluator(
         "cpu",

@@ -133,7 +133,7 @@ def test_an_ensemble_is_scored_only_on_what_no_member_learned(volumes, tmp_path)
     runs = [volumes / "a", volumes / "b"]
     data = write_dataset(tmp_path / "data", shape=(20, 16, 12), values=(5, 9))
     write_dataset(data, shape=(20, 16, 12), values=(5, 9), seed=1, names=["new"])
-    first, second = (set(read(run / "configs/run.json")["split"]["val"]) for run in runs)
+    first, second = (set(read(run / "logs/split.json")["val"]) for run in runs)
     assert first - second
     call("evaluate", model=[*map(str, runs)], dataset_dir=str(data), output_dir=str(tmp_path / "out"))
     with (tmp_path / "out/cases.csv").open(encoding="utf-8-sig") as file:

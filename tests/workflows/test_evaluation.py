@@ -21,7 +21,7 @@ def test_cases_that_were_trained_on_are_left_out_even_when_renamed(evaluate, tra
     for path in list(data.glob("*/*.png")):
         path.rename(path.with_name(f"new{path.name}"))
     metrics, rows = evaluate(data)
-    held_out = read(trained / "configs/run.json")["split"]["val"]
+    held_out = read(trained / "logs/split.json")["val"]
     assert [row["case"] for row in rows] == sorted(f"new{name}" for name in held_out)
     assert metrics["cases_that_chose_weights"] == len(held_out)
     assert metrics["mean"]["dice"] == pytest.approx(sum(float(row["dice"]) for row in rows) / len(rows))

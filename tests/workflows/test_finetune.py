@@ -73,7 +73,7 @@ def test_resuming_needs_the_base_model_only_until_the_first_checkpoint(train, re
 def test_what_the_base_model_learned_is_never_scored(train, trained, tmp_path):
     tuned = train(tmp_path / "run", finetune=str(trained), dataset_dir=str(write_dataset(tmp_path / "new", seed=1)))
     old = write_dataset(tmp_path / "old")
-    for name in read(trained / "configs/run.json")["split"]["val"]:
+    for name in read(trained / "logs/split.json")["val"]:
         for path in old.glob(f"*/{name}.png"):
             path.unlink()
     message = failure(call, "evaluate", model=str(tuned), dataset_dir=str(old), output_dir=str(tmp_path / "scores"))

@@ -175,9 +175,7 @@ def test_our_own_masks_score_as_their_model_does(predict, trained, data, tmp_pat
 def test_with_a_model_its_held_out_cases_are_scored(trained, dataset, tmp_path):
     masks = shutil.copytree(dataset / "masks", tmp_path / "tool")
     score_masks(masks=masks, dataset_dir=dataset, model=trained, output_dir=tmp_path)
-    assert {row["case"] for row in table(tmp_path / "cases.csv")} == {
-        *read(trained / "configs/run.json")["split"]["val"]
-    }
+    assert {row["case"] for row in table(tmp_path / "cases.csv")} == {*read(trained / "logs/split.json")["val"]}
 
 
 def test_a_missing_or_unfit_mask_stops_the_scores(data, tmp_path):

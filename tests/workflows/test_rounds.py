@@ -42,7 +42,7 @@ def test_load_returns_the_bundles_own_network(copy, tmp_path):
 
 def test_rounds_replace_the_model_keep_the_earlier_ones_and_record_what_was_learned(copy, trained, new, tmp_path):
     fine_tune(copy, new[:2], new[2:])
-    assert [*read(copy / "configs/run.json")["split"]["val"]] == ["case2.png"]
+    assert read(copy / "rounds/1/logs/split.json")["val"] == ["case2.png"]
     fine_tune(copy, new[2:], new[:1])
     assert not read(copy / "configs/run.json")["split"]["val"]  # the first round had learned it
 

@@ -17,7 +17,7 @@ from scipy import ndimage
 
 from monai_convformer import load
 from monai_convformer.trained.locations import shipped_models
-from monai_convformer.trained.write import metadata
+from monai_convformer.trained.metadata import metadata
 from monai_convformer.workflows import TrainedModel
 from tests.workflows.support import CONFIGS, ROOT, call, flags, read
 

@@ -48,16 +48,25 @@ class TrainingReport:
     """
 
     def __init__(self, run: Run, evaluator: CaseEvaluator) -> None:
-        self.run, self.evaluator = run, evaluator
+        self.run, self.evaluator, self.path = run, evaluator, run.folder / LOGS / REPORT
 
     def attach(self, trainer: BudgetTrainer) -> None:
-        if rank() == 0 and not self.run.record.progress.finished:
+        if rank() > 0:
+            return
+        if not self.run.record.progress.finished:
+            # An earlier sitting's report must not pass for the last one's, should the run be killed before that.
+            trainer.add_event_handler(Events.STARTED, lambda _: self.path.unlink(missing_ok=True))
             trainer.add_event_handler(Events.TERMINATE | Events.COMPLETED, self._write)
+        elif not self.path.is_file():
+            trainer.add_event_handler(Events.COMPLETED, self._write)
 
     def _write(self, trainer: BudgetTrainer) -> None:
         folder, task, record = self.run.folder, self.run.task, read_record(self.run.folder)
         progress, curves = record.progress, read_curves(self.run.log_dir)
         results = self._validate(trainer) if progress.finished else None
+        if progress.finished and trainer.signal and results is None:
+            return  # for --resume to write in full
+        steps, minutes = max((trainer.state.iteration, trainer.seconds / 60), (progress.iterations, progress.minutes))
         notes = [f"The run is not finished. {trainer.stop_reason}"] if trainer.stop_reason else []
         if results and task.keep == "best":
             notes.append("These cases chose the weights, so their scores are optimistic. Evaluate on a test split.")
@@ -65,7 +74,7 @@ class TrainingReport:
         facts = {
             "Cases": f"{cases}{' (generated phantoms)' if record.phantom else ''}; seed {record.seed}",
             **{line.split()[0].capitalize(): line.split(maxsplit=1)[-1] for line in describe(task).split("\n  ")},
-            "Trained": f"{trainer.state.iteration:,} steps in {trainer.seconds / 60:.1f} minutes on {record.device}",
+            "Trained": f"{steps:,} steps in {minutes:.1f} minutes on {record.device}",
             "Weights": f"the {task.keep}, from step {progress.saved_iteration}" if progress.saved_iteration else "none",
             "Scores": "of the validation cases, on the grid that the network works on" if results else "none",
         }
@@ -74,9 +83,8 @@ class TrainingReport:
             for name in {**CURVES, **curves}
             if (points := curves.get(name))
         }
-        path = folder / LOGS / REPORT
-        write_text(path, report(f"Training of {folder.resolve().name}", facts, notes, results, charts))
-        logger.info(f"The report is {path}.")
+        write_text(self.path, report(f"Training of {folder.resolve().name}", facts, notes, results, charts))
+        logger.info(f"The report is {self.path}.")
 
     def _validate(self, trainer: BudgetTrainer) -> Results | None:
         """Distances are left to evaluation, as the working grid does not always have a spacing."""

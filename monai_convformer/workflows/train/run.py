@@ -19,21 +19,33 @@ from monai_convformer import __version__
 from monai_convformer.data.learned import Learned, marks_of
 from monai_convformer.data.scope import Scope
 from monai_convformer.data.splits import Split
+from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task, read_task
 from monai_convformer.data.transforms import refuse_unrepeatable_steps
 from monai_convformer.options import TrainOptions
-from monai_convformer.trained.locations import CARD, CHECKPOINT, LOCK, LOGS, RECORD, TASK, WEIGHTS, stock_preprocessing
+from monai_convformer.trained.locations import (
+    CARD,
+    CHECKPOINT,
+    LOCK,
+    LOGS,
+    RECORD,
+    SPLIT,
+    TASK,
+    WEIGHTS,
+    stock_preprocessing,
+)
 from monai_convformer.trained.model import TrainedModel
-from monai_convformer.trained.record import HOLDS_MODEL, Progress, Record, read_record
+from monai_convformer.trained.record import HOLDS_MODEL, Progress, Record, alias, read_record
+from monai_convformer.trained.terms import handed_on
 from monai_convformer.trained.upgrade import RECIPE
 from monai_convformer.trained.weights import load_state
 from monai_convformer.trained.write import write_bundle
 from monai_convformer.utils.distributed import from_first_rank, refuse_lone_rank, world_size
 from monai_convformer.utils.errors import UserError
-from monai_convformer.utils.storage import PARTIAL, digest
+from monai_convformer.utils.storage import PARTIAL, digest, write_json
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.config import Config
-from monai_convformer.workflows.dataset import Study, as_data, resumed_study, study, typed_choices
+from monai_convformer.workflows.dataset import Study, as_data, list_dataset, resumed_study, study, typed_choices
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +101,7 @@ class Run:
         self._claim()
         for leftover in [*self.folder.glob(f"{PARTIAL}*"), *self.folder.glob(f"*/{PARTIAL}*")]:
             leftover.unlink()
+        write_json(self.folder / SPLIT, self.split.names())
         if (self.folder / CHECKPOINT).is_file():
             return load_state(self.folder / CHECKPOINT, " Restore a copy, or --finetune the run into a new folder.")
         self.record = self.record.model_copy(update={"network_def": network_def, "progress": Progress()})
@@ -134,7 +147,7 @@ class Run:
     def _new_record(self, found: Study, before: Learned, **own: Any) -> Record:
         options, threads = self.options, f"{torch.get_num_threads()} CPU threads"
         packages = {name: version(name) for name in ("monai", "torch", "numpy", "pytorch-ignite", "numba")}
-        return Record(
+        record = Record(
             versions={"monai-convformer": __version__, "python": platform.python_version(), **packages},
             seed=options.seed or 0,
             fold=options.fold,
@@ -148,6 +161,9 @@ class Run:
             **_data_fields(found),
             **own,
         )
+        base = TrainedModel(options.finetune, self.config["bundle_root"]) if before.images else None
+        inherited = handed_on(base.terms, base.record, record.images) if base else ()
+        return record.model_copy(update={"inherited_terms": inherited})
 
     def _scope(self, found: Study) -> Scope:
         return Scope.joining(found.facts[case.name].scope for case in (*found.split.train, *found.split.val))
@@ -173,10 +189,16 @@ class Run:
             raise refuse(f"another task, preset or variant, which is in its {TASK}")
         if record.phantom != (self.options.dataset_dir is None):
             raise refuse("the phantom" if record.phantom else "a --dataset_dir, which is needed again")
-        found = resumed_study(self.options, task, record.split)
-        if _data_fields(found) != record.model_dump(include={"data", "split"}):
+        found = resumed_study(self.options, task, self._recorded_names(record, task))
+        if _data_fields(found) != {"data": record.data, "split": record.aliases}:
             raise refuse(f"other data than {self.options.dataset_dir} now holds")
         return found, record
+
+    def _recorded_names(self, record: Record, task: Task) -> dict[str, list[str]]:
+        """From the data, since a run may have been passed on without its logs. A case that is gone keeps its alias."""
+        facts, _ = survey(list_dataset(self.options).cases, self.options.cache, task.outlines == "fill")
+        names = {alias(name, case.pixels): name for name, case in facts.items()}
+        return {side: [names.get(case, case) for case in cases] for side, cases in record.aliases.items()}
 
     def _refuse_occupied(self) -> None:
         if self.folder.exists() and not self.folder.is_dir():
@@ -210,8 +232,8 @@ def _own_preprocessing(config: dict[str, Any]) -> Any:
 
 
 def _data_fields(found: Study) -> dict[str, Any]:
-    sides = found.split.names()
+    sides, pixels = found.split.names(), {name: case.pixels for name, case in found.facts.items()}
     return {
         "data": digest(*(f"{case.pixels}{case.masks}{case.spacing}" for _, case in sorted(found.facts.items()))),
-        "split": {side: {name: found.facts[name].pixels for name in names} for side, names in sides.items()},
+        "split": {side: {alias(name, pixels[name]): pixels[name] for name in names} for side, names in sides.items()},
     }

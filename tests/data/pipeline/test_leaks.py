@@ -115,9 +115,11 @@ def test_a_model_is_neither_scored_nor_validated_on_patients_that_it_learned(wri
     run(config_file=TRAIN, iterations=1, **options)
     both = shutil.copytree(later, shutil.copytree(first, tmp_path / "both"), dirs_exist_ok=True)
     content = json.loads(record.read_text())
-    (val,) = content["split"]["val"]
+    sides = json.loads((tmp_path / "run/logs/split.json").read_text())
+    (val,) = sides["val"]
+    named = {side: dict(zip(sides[side], cases.values(), strict=True)) for side, cases in content["split"].items()}
     assert "patient" not in str(content["learned_marks"])
-    for kept in (content, {key: value for key, value in content.items() if key != "learned_marks"}):
+    for kept in (content, content | {"split": named, "learned_marks": []}):  # the second as earlier releases wrote it
         record.write_text(json.dumps(kept))
         model, twin = TrainedModel(tmp_path / "run"), val.replace("frame01", "frame12")
         for root, names in ((first, [val]), (later, [twin]), (both, [val, twin])):
