@@ -95,8 +95,11 @@ def read_terms(path: Path) -> str:
 
 def write_licence(folder: Path, terms: Terms | None = None) -> None:
     """A run's only points to the terms, which its user may still state. An archive's has them too."""
-    write_text(folder / CODE_LICENSE, (OWN_BUNDLE / LICENSE).read_text(encoding="utf-8"))
-    write_text(folder / LICENSE, NOTICE + (f"\n{terms}".replace(" License", " license") if terms else ""))
+    apache, path = (OWN_BUNDLE / LICENSE).read_text(encoding="utf-8"), folder / LICENSE
+    write_text(folder / CODE_LICENSE, apache)
+    present = path.read_text(encoding="utf-8", errors="replace") if path.is_file() else apache
+    if present == apache or present.startswith(NOTICE):  # any other is the user's
+        write_text(path, NOTICE + (f"\n{terms}".replace(" License", " license") if terms else ""))
 
 
 def _traced(folder: Path, record: Record) -> tuple[str, ...]:

@@ -15,6 +15,7 @@ from monai_convformer.trained.locations import (
     OWN_BUNDLE,
     RECORD,
     SCORES,
+    SPLIT,
     TASK,
     WEIGHTS,
 )
@@ -50,6 +51,8 @@ def write_progress(folder: Path, task: Task, record: Record) -> None:
         write_metadata(folder, {key: value for key, value in described.items() if key != "eval_metrics"})
     for name in (SCORES, CHART, LOSS):  # an archive's, which were about the earlier weights
         (folder / name).unlink(missing_ok=True)
+    if before.split != before.aliases and not (folder / SPLIT).is_file():  # an earlier release's, with the only names
+        write_json(folder / SPLIT, {side: [*cases] for side, cases in before.split.items()})
     update_card(folder, task, record, len(member_names(folder)), is_new_model)
     record.save(folder)
 

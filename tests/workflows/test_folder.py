@@ -21,6 +21,15 @@ from tests.workflows.test_archive import card, unpacked
 from tests.workflows.test_rounds import fine_tune, handed
 
 TERMS = "docs/data_license.txt"
+OLD_CARD = """# ConvFormer model
+
+    images   stale
+    trained  stale
+
+<!-- `convformer package` keeps what is above this line, and writes the rest anew. -->
+
+The stale record holds the versions, seed, split and configuration.
+"""
 
 
 @pytest.fixture(autouse=True)
@@ -91,6 +100,23 @@ def test_edits_outlast_resuming_a_round_and_packaging(has_checkpoint, train, ref
         assert "Measured scores" not in card(bundle)
         assert "eval_metrics" not in read(bundle / "configs/metadata.json")
         assert not (bundle / "models/metrics.json").exists()
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "0.2.0"])
+def test_an_earlier_releases_run_loses_no_name_or_edit_and_works_as_an_archive(release):
+    shutil.unpack_archive(Path(__file__).with_name(f"stopped_run_{release}.zip"))
+    model = TrainedModel(run := Path("run"))
+    assert TrainedModel(shutil.make_archive("sent", "zip", base_dir="run")).digest == model.digest
+    (run / "LICENSE").write_text("Ours.")
+    (run / "docs").mkdir(exist_ok=True)
+    (run / "docs/README.md").write_text(f"{OLD_CARD}\nAt the end.\n")
+    write_progress(run, model.task, model.record)
+    assert (run / "LICENSE").read_text() == "Ours."
+    packaged = card(unpacked(model=run))
+    assert "At the end." in packaged and "stale" not in packaged
+    assert (names := read(run / "logs/split.json")["train"]) == [*model.record.split["train"]]
+    assert f'"{names[0]}"' not in (run / "configs/run.json").read_text()
+    assert TrainedModel(run).record.met == model.record.met
 
 
 def test_terms_pass_down_a_line_of_models(train, copy, private):
