@@ -25,6 +25,7 @@ from monai_convformer.utils.validation import Checked, checked
 MODEL = "a run's folder, or a shipped model such as isic2017, busi, acdc or hippocampus"
 DATASET = "a folder of images and masks, a datalist or a CSV"
 INPUT = "files, DICOM series or folders of them"
+PIXEL_SPACING = "of pictures, in mm: one number, or those between rows and between columns; by default the task's"
 
 
 def types_in(annotation: Any) -> list[Any]:
@@ -56,6 +57,13 @@ def _number(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError("needs a number.")
     return value
+
+
+def _spacing(value: Any) -> Any:
+    steps = value if isinstance(value, list | tuple) else [value]
+    if len(steps) not in (1, 2):
+        raise ValueError("needs one number, or two: the millimetres between rows and between columns.")
+    return [*map(_number, steps)]
 
 
 def _like(pattern: str, form: str) -> AfterValidator:
@@ -95,6 +103,7 @@ def _device(name: Any) -> Any:
 Location = Annotated[Path, BeforeValidator(_path)]
 Locations = Annotated[tuple[Location, ...], BeforeValidator(_several)]
 Number = BeforeValidator(_number)
+PixelSpacing = Annotated[tuple[PositiveFloat, ...], BeforeValidator(_spacing)]
 
 
 class Options(Checked):
@@ -180,6 +189,7 @@ class PredictOptions(LoadOptions):
     input: Locations | None = option(INPUT)
     dataset_dir: Location | None = option("the Model Zoo's name for --input")
     output_dir: Location = option("for the masks", "predictions")
+    pixel_spacing: PixelSpacing | None = option(PIXEL_SPACING)
     preview: bool = option("write a picture of each mask on its image", True)
     probabilities: bool = option("also write each class's probability", False)
     uncertainty: bool = option("also write a map of the model's uncertainty", False)
@@ -197,6 +207,7 @@ class EvaluateOptions(ScoringOptions, ModelOptions):
     """Score a model on held-out cases."""
 
     save_masks: bool = option("also write each case's mask, under predictions/ in --output_dir", False)
+    pixel_spacing: PixelSpacing | None = option(PIXEL_SPACING)
 
 
 class ScoreOptions(ScoringOptions):

@@ -11,7 +11,9 @@ AHEAD_BYTES = 2**28  # while scans larger than this are in memory, no more are r
 
 
 def batches(cases: Iterable[dict[str, Any]], voxels: int) -> Iterator[Batch]:
-    """Consecutive cases whose images have one shape, and `voxels` in all. A larger or a failed case comes alone."""
+    """Consecutive cases whose images have one shape, and `voxels` in all. A larger one comes alone, as do
+    a loop of frames and a case that failed.
+    """
     coming = _alike(iter(cases), voxels)
     with ThreadPoolExecutor(1) as reader:
         batch = next(coming, None)
@@ -24,12 +26,12 @@ def batches(cases: Iterable[dict[str, Any]], voxels: int) -> Iterator[Batch]:
 def _alike(cases: Iterator[dict[str, Any]], voxels: int) -> Iterator[Batch]:
     batch: Batch = []
     for case in cases:
-        if batch and ("error" in case or case["image"].shape != batch[0]["image"].shape):
+        if batch and (_is_alone(case) or case["image"].shape != batch[0]["image"].shape):
             yield batch
             batch = []
         batch.append(case)
         if (
-            "error" in case
+            _is_alone(case)
             or (len(batch) + 1) * case["image"].shape[1:].numel() > voxels
             or _bytes(batch) > BATCH_BYTES
         ):
@@ -40,5 +42,9 @@ def _alike(cases: Iterator[dict[str, Any]], voxels: int) -> Iterator[Batch]:
         yield batch
 
 
+def _is_alone(case: dict[str, Any]) -> bool:
+    return "error" in case or "loop" in case
+
+
 def _bytes(batch: Batch) -> int:
-    return sum(case["scan"].array.nbytes for case in batch if "scan" in case)
+    return sum(case["loop" if "loop" in case else "scan"].array.nbytes for case in batch if "scan" in case)

@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model, model_validator
 
 from monai_convformer.networks import PRESETS, VARIANTS, Architecture
+from monai_convformer.options import PixelSpacing
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import check_format, read_json
 from monai_convformer.utils.validation import Checked, checked
@@ -38,6 +39,7 @@ class Task(Checked):
     slice_axis: Literal[0, 1, 2] | None
     spacing: tuple[PositiveFloat, ...] | None
     size: tuple[PositiveInt, PositiveInt] | None
+    pixel_spacing: PixelSpacing | None = None
 
     labels: Annotated[dict[str, NonNegativeInt], Field(min_length=2, max_length=MOST_CLASSES)]
     label_aliases: dict[int, int]
@@ -108,6 +110,7 @@ class Task(Checked):
             f"spacing must have {dims} values, like patch": not volumes or len(self.spacing or ()) == dims,
             "pictures take a size and volumes a spacing": (self.size is None, self.spacing is None)
             == (volumes, not volumes),
+            "pixel_spacing is for pictures": not (volumes and self.pixel_spacing),
             f"mirror_axes must be below {dims}": all(axis < dims for axis in self.mirror_axes),
             "intensity ct needs a window of [low, high]": self.intensity != "ct"
             or (self.window is not None and self.window[0] < self.window[1]),

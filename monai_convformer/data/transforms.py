@@ -17,7 +17,9 @@ from monai.utils import ensure_tuple
 from torch import Tensor
 
 from monai_convformer.data.channels import in_order
-from monai_convformer.data.files import conform, read_labels, read_scan
+from monai_convformer.data.files import conform, read_labels, read_scan, split_frames
+from monai_convformer.data.files.conform import thin_volume
+from monai_convformer.data.files.pixel_spacing import with_spacing
 from monai_convformer.data.grid import Axes, Grid
 from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.steps import has_moved, listed, refuse_unrepeatable, undo_steps
@@ -36,7 +38,10 @@ def with_meta_of(source: Any, values: Tensor) -> Tensor:
 
 
 class LoadScand(Transform):
-    """Read `image`, refusing what the task cannot serve, and any `label` or `reference` as a class map on its grid."""
+    """Read `image`, refusing what the task cannot serve, and any `label` or `reference` as a class map on its grid.
+
+    A scan over time is refused unless `by_frames` is set. It then stays as `loop`, and its middle frame stands for it.
+    """
 
     def __init__(self, task: Task) -> None:
         self.needs: dict[str, Any] = {
@@ -46,12 +51,16 @@ class LoadScand(Transform):
             "by_slices": task.slice_axis is not None,
         }
         self.space, self.channel_names = LabelSpace(task), task.channel_names
+        self.pixel_spacing = task.pixel_spacing
         self.ct_channels = [index for index, rule in enumerate(task.channel_rules) if rule == "ct"]
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
-        scan = conform(
-            read_scan(in_order(ensure_tuple(data["image"]), self.channel_names)), hounsfield=False, **self.needs
-        )
+        scan = read_scan(in_order(ensure_tuple(data["image"]), self.channel_names))
+        scan = with_spacing(scan, data.get("pixel_spacing"), self.pixel_spacing)
+        if data.get("by_frames") and len(frames := split_frames(scan, self.needs["channels"])) > 1:
+            data = {**data, "loop": thin_volume(scan) if self.needs["by_slices"] else scan}
+            scan = frames[len(frames) // 2]
+        scan = conform(scan, hounsfield=False, **self.needs)
         for index in self.ct_channels:
             channel = replace(scan, array=scan.array[index : index + 1])
             conform(channel, spatial_dims=len(scan.shape), channels=1, hounsfield=True, oriented=False)

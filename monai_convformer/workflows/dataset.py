@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from monai_convformer.data.frame_cases import with_frames_as_cases
 from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.layouts import Case, Listing, find_dataset
 from monai_convformer.data.layouts.records import Fold
@@ -48,6 +49,7 @@ def list_dataset(options: DatasetOptions) -> Listing:
     if options.dataset_dir is None:
         logger.info("No --dataset_dir was given: using the built-in heart phantom.")
     listing = find_dataset(options.dataset_dir or write_phantom(options.cache / "phantom"))
+    listing = with_frames_as_cases(listing, options.cache)
     for note in listing.notes:
         logger.info(note)
     return listing
@@ -192,7 +194,8 @@ def held_out_cases(options: EvaluateOptions, model: TrainedModel) -> list[dict[s
     """The labelled test split or, without one, the whole dataset; either way less what the model was trained on."""
     if options.dataset_dir is None and not model.record.phantom:
         raise UserError("Give --dataset_dir: the labelled dataset to score.")
-    return from_first_rank(lambda: unseen_cases(list_dataset(options), model, options.cache))
+    cases = from_first_rank(lambda: unseen_cases(list_dataset(options), model, options.cache))
+    return [case | {"pixel_spacing": options.pixel_spacing} for case in cases]
 
 
 def unseen_cases(listing: Listing, model: TrainedModel, cache: Path) -> list[dict[str, Any]]:

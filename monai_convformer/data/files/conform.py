@@ -21,8 +21,8 @@ def conform(
     """
     if scan.is_picture and scan.frames > 1:
         raise UserError(f"{scan.source}: is a loop of {scan.frames} frames. Give one frame at a time.")
-    if by_slices and spatial_dims == 3 and len(scan.shape) == 2:
-        scan = _thin_volume(scan)
+    if by_slices and spatial_dims == 3:
+        scan = thin_volume(scan)
     if len(scan.shape) != spatial_dims:
         found, needed = ("a 2D image", "a 3D volume") if spatial_dims == 3 else ("a 3D volume", "a 2D image")
         raise UserError(f"{scan.source}: is {found} ({dimensions(scan.shape)}), but the model needs {needed}.")
@@ -42,7 +42,7 @@ def conform(
             f"{scan.source}: its intensities, {scan.array.min():.4g} to {scan.array.max():.4g}, are not in Hounsfield "
             "units, which the model needs. Give the CT as it was before any rescaling."
         )
-    return scan
+    return scan if scan.frames == 1 else replace(scan, frames=1)  # its fourth axis is the channels
 
 
 def is_hounsfield(scan: Scan) -> bool:
@@ -50,14 +50,17 @@ def is_hounsfield(scan: Scan) -> bool:
     return all(_could_be_ct(channel, low_percentile=0.2) for channel in scan.array)
 
 
-def _thin_volume(scan: Scan) -> Scan:
+def thin_volume(scan: Scan) -> Scan:
+    """A single slice as a volume that is one voxel thick. Any other scan stays as it is."""
+    if len(scan.shape) == 3:
+        return scan
     if not scan.is_picture:
         return replace(scan, array=scan.array[..., None])
     if scan.slice_affine is None:
         return scan
     array, affine = scan.array.swapaxes(1, 2)[..., None], scan.slice_affine
     check_affine(affine, scan.source)
-    return Scan(array, affine, True, "mm", scan.source, geometry_header(affine, array.shape[1:]))
+    return Scan(array, affine, True, "mm", scan.source, geometry_header(affine, array.shape[1:]), frames=scan.frames)
 
 
 def _could_be_ct(channel: np.ndarray, low_percentile: float) -> bool:

@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from monai_convformer.data.files import names
+from monai_convformer.data.files.frame_links import is_frame_link, read_linked
 from monai_convformer.data.files.grids import joined
 from monai_convformer.data.files.guards import reading
 from monai_convformer.data.files.neuro import read_mgh, read_pair
@@ -54,6 +55,8 @@ def read_file(path: Path, *, as_mask: bool = False) -> Scan:
 
 def _dispatch(path: Path, as_mask: bool) -> Scan:
     path.stat()  # a wrong path is reported as that, whatever its suffix
+    if is_frame_link(path):
+        return read_linked(path, as_mask, read_file)
     suffix = names.suffix_of(path)
     if path.is_dir() or names.is_dicom_file(path):
         from monai_convformer.data.files.dicom import read_dicom

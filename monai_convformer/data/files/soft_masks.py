@@ -26,7 +26,9 @@ def crisp(values: np.ndarray, source: Path) -> np.ndarray:
     top = max(brightness.values())
     level = max((value for value in counts if brightness[value] > top / 2), key=counts.__getitem__, default=0)
 
-    if source.suffix.lower() in (".jpg", ".jpeg") or (top >= _VISIBLE and len(specks) >= _MANY):
+    suffix = source.suffix.lower()
+    is_lossy = suffix in (".jpg", ".jpeg") or (suffix == ".webp" and b"VP8L" not in source.read_bytes())
+    if is_lossy or (top >= _VISIBLE and len(specks) >= _MANY):
         if not _has_two_levels(counts, areas, level):
             raise UserError(
                 f"{source}: its {len(counts)} values are neither a binary mask nor flat classes. "

@@ -57,6 +57,20 @@ def save_nifti(path: Path, values: np.ndarray, image: Scan, slope: float = 1) ->
     volume.to_filename(path)
 
 
+def as_in_file(values: np.ndarray, image: Scan) -> np.ndarray:
+    """(..., *spatial), or (..., frames, *spatial) for a scan over time, with the axes that nibabel gives its file.
+
+    A loop of pictures keeps its frames first, and a model of 2D images gives a single slice's two axes.
+    """
+    dims = len(image.shape)
+    if image.header is None or (dims == 2 and image.frames == 1):
+        return values
+    sides = image.header.get_data_shape()
+    if image.frames == 1:
+        return values.reshape(*values.shape[:-dims], *sides)
+    return np.moveaxis(values, -1 - dims, -1).reshape(*values.shape[: -1 - dims], *(*sides, 1)[:3], image.frames)
+
+
 def _as_picture(values: np.ndarray) -> Image.Image:
     if values.max() >= COLOUR:
         return Image.fromarray(to_colours(values).astype(np.uint8))

@@ -55,6 +55,7 @@ class CaseEvaluator(SupervisedEvaluator):
 
     As MONAI's parts expect, the output is a list with a dictionary, which has `image`, `pred` and any `label`. It also
     has the `mask` and its `reference`, which post-processing leaves alone. A case that failed has an `error` instead.
+    Of a scan over time, it has what `Predictor.finish_loop` keeps.
     """
 
     def __init__(
@@ -95,8 +96,11 @@ class CaseEvaluator(SupervisedEvaluator):
             return batchdata
         # A validation case has no scan, and nobody to read its error.
         with noting_error(case, case["scan"].source) if "scan" in case else nullcontext():
-            case = case if "logits" in case else self.predictor.with_logits([case])[0]
-            self.state.output = [self.predictor.finish(_with_truth(case))]
+            if "loop" in case:
+                self.state.output = [self.predictor.finish_loop(case)]
+            else:
+                case = case if "logits" in case else self.predictor.with_logits([case])[0]
+                self.state.output = [self.predictor.finish(_with_truth(case))]
             self.fire_event(IterationEvents.MODEL_COMPLETED)
             return self.state.output
         return [case]

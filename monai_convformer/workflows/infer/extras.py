@@ -1,7 +1,7 @@
 """What a prediction can leave beside its mask. Each kind has a folder, out of the way of programs that read masks."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,9 +29,12 @@ class Extra:
     volume_ending: str
     save: Callable[[Path, Case, Task], None]
     only_for: Literal["volumes", "DICOM"] | None = None
+    of_loops: bool = False  # whether a scan over time has one
 
     def name(self, case: str, scan: Scan) -> str | None:
         """Where the file lies in the output folder, if the scan can have one."""
+        if scan.frames > 1 and not self.of_loops:
+            return None
         if self.only_for == "volumes" and scan.is_picture:
             return None
         if self.only_for == "DICOM" and not (scan.source.is_dir() or is_dicom_file(scan.source)):
@@ -39,8 +42,16 @@ class Extra:
         return f"{self.folder}/{case}{self.picture_ending if scan.is_picture else self.volume_ending}"
 
 
+def _flat(scan: Scan, classes: np.ndarray) -> tuple[Scan, np.ndarray]:
+    """A single slice is shown and measured in 2D, also where the model took it as a volume."""
+    if scan.shape[2:] != (1,):
+        return scan, classes
+    return replace(scan, array=scan.array[..., 0]), classes[..., 0]
+
+
 def _preview(path: Path, case: Case, task: Task) -> None:
-    path.write_bytes(as_jpeg(overlay(case["scan"], case["mask"], task.display_window)))
+    shown = max(case.get("frames", [case]), key=lambda frame: np.count_nonzero(frame["mask"]))
+    path.write_bytes(as_jpeg(overlay(*_flat(shown["scan"], shown["mask"]), task.display_window)))
 
 
 def _probabilities(path: Path, case: Case, task: Task) -> None:
@@ -75,7 +86,7 @@ def _dicom_seg(path: Path, case: Case, task: Task) -> None:
 
 
 EXTRAS = {  # by the option that asks for them
-    "preview": Extra("previews", "_preview.jpg", "_preview.jpg", _preview),
+    "preview": Extra("previews", "_preview.jpg", "_preview.jpg", _preview, of_loops=True),
     "probabilities": Extra("probabilities", "_probabilities.npy", "_probabilities.nii.gz", _probabilities),
     "uncertainty": Extra("uncertainty", "_uncertainty.png", "_uncertainty.nii.gz", _uncertainty),
     "slicer": Extra("slicer", "", ".seg.nrrd", _slicer, "volumes"),
@@ -85,6 +96,7 @@ EXTRAS = {  # by the option that asks for them
 
 def sizes(classes: np.ndarray, scan: Scan, task: Task) -> list[dict[str, Any]]:
     """The size of each foreground class: in ml or mm2, or else in voxels or pixels, where the file has no spacing."""
+    scan, classes = _flat(scan, classes)
     is_volume, counts = classes.ndim == 3, count_values(classes)
     if scan.unit == "mm":
         unit, each = ("ml", scan.voxel_size / 1000) if is_volume else ("mm2", scan.voxel_size)

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from ignite.engine import Engine, Events
 
 from monai_convformer import __version__
@@ -41,6 +42,7 @@ class MaskWriter:
     def __init__(self, options: PredictOptions, model: TrainedModel, config: Config) -> None:
         self.given = options.input or ((options.dataset_dir,) if options.dataset_dir else ())
         self.task, self.folder = model.task, OutputFolder(options.output_dir)
+        self.reading = {"by_frames": True, "pixel_spacing": options.pixel_spacing}
         self.wanted = [kind for kind in EXTRAS if getattr(options, kind)]
         if options.dicom_seg and not find_spec("highdicom"):
             raise UserError("--dicom_seg needs the highdicom package: pip install highdicom")
@@ -68,7 +70,8 @@ class MaskWriter:
         return [item for item in found if item.images[0] not in outputs]
 
     def _pending(self, method: str) -> tuple[list[dict[str, Any]], list[dict[str, Any]]]:
-        outcomes, data = [], []
+        outcomes: list[dict[str, Any]] = []
+        data: list[dict[str, Any]] = []
         for index, item in enumerate(self.inputs):
             outcomes.append(outcome := {"input": str(item.images[0])})
             with noting_error(outcome, item.images[0]):
@@ -77,7 +80,8 @@ class MaskWriter:
                 if finished := self._finished(job):
                     outcome |= finished
                 else:
-                    data.append({"image": item.images, "name": item.name, "index": index, "job": job, "source": source})
+                    case = {"image": item.images, "name": item.name, "index": index, "job": job, "source": source}
+                    data.append(case | self.reading)
         self._refuse_to_replace({case["name"] for case in data})
         if skipped := sum("output" in outcome for outcome in outcomes):
             logger.info(f"Skipping {skipped} inputs whose masks this model has already written.")
@@ -116,7 +120,8 @@ class MaskWriter:
 
     def _hand_over(self, case: dict[str, Any]) -> None:
         self._wait(MOST_WAITING)
-        size = 0 if "error" in case else case["scan"].array.nbytes + case["logits"].nbytes
+        held = [] if "error" in case else [case["scan"].array, case.get("logits", np.empty(0))]
+        size = sum(array.nbytes for array in held)
         self.waiting.append((self.writer.submit(self._write, dict(case)), size))
 
     def _wait(self, most: int) -> None:
@@ -131,15 +136,16 @@ class MaskWriter:
         self.done.append((case["index"], outcome))
 
     def _write_files(self, case: dict[str, Any]) -> dict[str, Any]:
-        scan, job, classes = case["scan"], case["job"], case["mask"]
+        scan, job = case["scan"], case["job"]
+        values, rows = self._contents(case)
         mask = f"{case['name']}_seg{mask_suffix(scan)}"
         extras = {kind: name for kind, extra in EXTRAS.items() if (name := extra.name(case["name"], scan))}
-        note = {"sizes": sizes(classes, scan, self.task), "suits": list(extras), "maker": self.maker}
+        note = {"sizes": rows, "suits": list(extras), "maker": self.maker}
         note |= {"input": self.outcomes[case["index"]]["input"]} | {
             key: case[key] for key in ["removed"] if case.get(key)
         }
         with self.folder.writing(self._no_input(mask), job, case["source"], note) as partial:
-            save_mask(partial, case["label_space"].stored(classes), scan)
+            save_mask(partial, values, scan)
         due = {kind: name for kind, name in extras.items() if not self.folder.finished(job + kind)}
         for name in due.values():  # they show an earlier mask
             self.folder.discard(self._no_input(name))
@@ -147,6 +153,15 @@ class MaskWriter:
             with self.folder.writing(due[kind], job + kind, case["source"]) as partial:
                 EXTRAS[kind].save(partial, case, self.task)
         return {"output": str((self.folder.path / mask).absolute()), **note}
+
+    def _contents(self, case: dict[str, Any]) -> tuple[np.ndarray, list[dict[str, Any]]]:
+        """The mask's label values, and its rows of sizes."""
+        if "frames" not in case:
+            return case["label_space"].stored(case["mask"]), sizes(case["mask"], case["scan"], self.task)
+        values, rows = zip(
+            *(self._contents(frame | {"label_space": case["label_space"]}) for frame in case["frames"]), strict=True
+        )
+        return np.stack(values), [row | {"frame": index} for index, own in enumerate(rows) for row in own]
 
     def _no_input(self, name: str) -> str:
         path = self.folder.path / name
@@ -172,10 +187,15 @@ class MaskWriter:
             partial.write_text(json.dumps(results, indent=2) + "\n", encoding="ascii")
         done = {item.name: one for item, one in zip(self.inputs, self.outcomes, strict=True) if "output" in one}
         sized = [*done.items(), *((one["name"], one) for one in earlier)]
+        loops = {name for name, one in sized if "frame" in one["sizes"][0]}
         with self.folder.writing(VOLUMES) as partial:
-            write_csv(partial, SIZE_COLUMNS, ({"case": name, **row} for name, one in sized for row in one["sizes"]))
+            rows = ({"case": name, "frame": "", **row} for name, one in sized for row in one["sizes"])
+            write_csv(partial, (*SIZE_COLUMNS, "frame") if loops else SIZE_COLUMNS, rows)
         for kind in self.wanted:
-            if unsuited := sum(kind not in one["suits"] for one in done.values()):
+            without = {name for name, one in done.items() if kind not in one["suits"]}
+            if unsuited := len(without & loops):
+                logger.warning(f"--{kind} is not for scans over time, so {unsuited} inputs got no such file.")
+            if unsuited := len(without - loops):
                 logger.warning(f"--{kind} is for {EXTRAS[kind].only_for}, so {unsuited} inputs got no such file.")
         errors = [result["error"] for result in results if "error" in result]
         summary = f"{len(done)} of {len(self.outcomes)} masks are in {self.folder.path}"
