@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from monai_convformer.api import compare, crossval, evaluate, predict, train
 from monai_convformer.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
     from monai_convformer.workflows import Predictor
 
 __version__ = "0.2.0"
-__all__ = ["ConvFormer", "UserError", "load"]
+__all__ = ["ConvFormer", "UserError", "compare", "crossval", "evaluate", "load", "predict", "train"]
 
 
 def load(

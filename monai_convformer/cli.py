@@ -18,6 +18,7 @@ from monai_convformer.utils.validation import Checked
 # Each command's options, and its config or its function in `commands`, which is imported when it is called.
 COMMANDS: dict[str, tuple[type[Checked], str]] = {
     "train": (options.TrainOptions, "train.json"),
+    "crossval": (options.CrossvalOptions, "crossval:crossval"),
     "predict": (options.PredictOptions, "inference.json"),
     "evaluate": (options.EvaluateOptions, "evaluate.json"),
     "check": (options.CheckOptions, "check:check"),

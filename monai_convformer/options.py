@@ -26,6 +26,7 @@ MODEL = "a run's folder, or a shipped model such as isic2017, busi, acdc or hipp
 DATASET = "a folder of images and masks, a datalist or a CSV"
 INPUT = "files, DICOM series or folders of them"
 PIXEL_SPACING = "of pictures, in mm: one number, or those between rows and between columns; by default the task's"
+MIRROR = "also predict the mirror images, on the axes that training mirrored; slower"
 
 
 def types_in(annotation: Any) -> list[Any]:
@@ -145,6 +146,7 @@ class PlanOptions(DatasetOptions):
     minutes: Annotated[PositiveFloat, Number] | None = option("the budget in minutes of training")
     seed: Annotated[int, Field(ge=0, lt=2**32), Number] | None = option("of the split and of training; by default 0")
     fold: Annotated[NonNegativeInt, Number] | None = option("the fold of a cross-validation to validate on, from 0")
+    folds: Annotated[int, Field(ge=2, le=100), Number] | None = option("how many; by default the dataset's own, or 5")
 
 
 class CheckOptions(PlanOptions):
@@ -175,7 +177,7 @@ class TrainOptions(PrecisionOptions, PlanOptions):
 
 class ModelOptions(PrecisionOptions):
     model: Locations | None = option(f"{MODEL}; several make an ensemble; by default a small skin-lesion model")
-    mirror: bool = option("also predict the mirror images, on the axes that training mirrored; slower", False)
+    mirror: bool = option(MIRROR, False)
     keep_largest: bool = option("remove stray specks that are far smaller than any structure that was learned", True)
 
 
@@ -208,6 +210,15 @@ class EvaluateOptions(ScoringOptions, ModelOptions):
 
     save_masks: bool = option("also write each case's mask, under predictions/ in --output_dir", False)
     pixel_spacing: PixelSpacing | None = option(PIXEL_SPACING)
+
+
+class CrossvalOptions(TrainOptions, ScoringOptions):
+    """Train the folds of a cross-validation, and score each case with the fold that never saw it."""
+
+    output_dir: Location = option("for the folds and their scores; the same command goes on where it stopped", ...)
+    resume: bool = option("take the plan, the budget, the seed and the folds from --output_dir if not given", False)
+    fold: Annotated[NonNegativeInt, Number] | None = option("train only this fold, as one of several jobs")
+    mirror: bool = option(MIRROR, False)
 
 
 class ScoreOptions(ScoringOptions):

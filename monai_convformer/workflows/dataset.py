@@ -104,7 +104,7 @@ def study(
     `options.fold` is one of `fold_numbers(listing, folds)`. Problems raise one error, which `every_problem` makes
     complete.
     """
-    most = None if every_problem else MOST_SHOWN
+    most, folds = None if every_problem else MOST_SHOWN, folds or options.folds
     listing = list_dataset(options)
     problems = [*listing.problems, *(listing.folds.problems if every_problem or options.fold is not None else ())]
     if not every_problem:
@@ -164,6 +164,8 @@ def resumed_study(options: DatasetOptions, task: Task, names: Mapping[str, Colle
 
 def _chosen_fold(listing: Listing, fold: int | None, folds: int | None) -> int | Fold | None:
     given = listing.folds
+    if folds and fold is None:
+        raise UserError("--folds needs the --fold to validate on. `convformer crossval` trains them all.")
     if fold is None or not given.source:
         if given.by_number:
             logger.info(f"{given.source} gives {len(given.by_number)} folds. --fold validates on one of them.")
