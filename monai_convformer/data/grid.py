@@ -66,14 +66,19 @@ class Grid:
 
     @classmethod
     def of(
-        cls, scan: Scan, spacing: Sequence[float] | None, size: Sequence[int] | None, slice_axis: int | None
+        cls,
+        scan: Scan,
+        spacing: Sequence[float] | None,
+        size: Sequence[int] | None,
+        slice_axis: int | None,
+        scale: float | None = None,
     ) -> "Grid":
         axes = Axes.of(scan, slice_axis)
         sides, own = axes.arrange(scan.shape), axes.arrange(scan.spacing)
         if spacing is not None:
             wanted = [*own[: len(own) - len(spacing)], *spacing]  # slices keep their distance
             size = [max(1, round(side * old / new)) for side, old, new in zip(sides, own, wanted, strict=True)]
-        shape = tuple(size or sides)
+        shape = tuple(size or (max(1, round(side * (scale or 1))) for side in sides))
         if prod(shape) > MOST_WORKING_VOXELS:
             raise UserError(
                 f"{scan.source}: would have {prod(shape):,} voxels at the task's spacing, over the limit of "

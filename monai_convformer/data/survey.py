@@ -18,6 +18,7 @@ from monai_convformer.data.grid import Axes
 from monai_convformer.data.layouts import Case
 from monai_convformer.data.likeness import sketch
 from monai_convformer.data.parallel import map_cases
+from monai_convformer.data.scatter import small_piece_side
 from monai_convformer.data.scope import Scope
 from monai_convformer.data.task import MOST_CLASSES
 from monai_convformer.utils.errors import UserError
@@ -34,6 +35,7 @@ class Structure(BaseModel):
     name: str | None
     centre: list[float]  # from 0 to 1 across the image
     thickness: list[float]  # the mean length of its runs along each axis, in voxels
+    small_side: float | None  # of its smaller pieces in voxels, if it comes in many
     voxels: int
     piece: int  # voxels in the largest connected piece of a thin structure; of others, all
     enclosed: int  # voxels once filled, if it is thin and each piece a loop at most; of others, its own
@@ -133,6 +135,7 @@ def _facts(scan: Scan, labels: Labels, masks: str, fill: bool) -> Facts:
                 name=labels.names.get(value),
                 centre=((members.mean(axis=0) + 0.5) / values.shape).tolist(),
                 thickness=thickness,
+                small_side=small_piece_side(values == value),
                 voxels=count,
                 piece=piece,
                 enclosed=inside,

@@ -39,6 +39,7 @@ class Task(Checked):
     slice_axis: Literal[0, 1, 2] | None
     spacing: tuple[PositiveFloat, ...] | None
     size: tuple[PositiveInt, PositiveInt] | None
+    scale: PositiveFloat | None = None
     pixel_spacing: PixelSpacing | None = None
 
     labels: Annotated[dict[str, NonNegativeInt], Field(min_length=2, max_length=MOST_CLASSES)]
@@ -108,8 +109,8 @@ class Task(Checked):
                 len(stage) == dims for stage in (*self.strides, *self.kernels)
             ),
             f"spacing must have {dims} values, like patch": not volumes or len(self.spacing or ()) == dims,
-            "pictures take a size and volumes a spacing": (self.size is None, self.spacing is None)
-            == (volumes, not volumes),
+            "pictures take a size or a scale, and volumes a spacing": (self.spacing is not None) == volumes
+            and sum(grid is not None for grid in (self.spacing, self.size, self.scale)) == 1,
             "pixel_spacing is for pictures": not (volumes and self.pixel_spacing),
             f"mirror_axes must be below {dims}": all(axis < dims for axis in self.mirror_axes),
             "intensity ct needs a window of [low, high]": self.intensity != "ct"

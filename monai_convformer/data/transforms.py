@@ -73,11 +73,11 @@ class ToWorkingGridd(InvertibleTransform):
     """Orient and resample `image` and any `label`, as MetaTensors for stock steps, and keep the way back as `grid`."""
 
     def __init__(self, task: Task) -> None:
-        self.spacing, self.size, self.slice_axis = task.spacing, task.size, task.slice_axis
+        self.spacing, self.size, self.slice_axis, self.scale = task.spacing, task.size, task.slice_axis, task.scale
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
         scan = data["scan"]
-        grid = Grid.of(scan, self.spacing, self.size, self.slice_axis)
+        grid = Grid.of(scan, self.spacing, self.size, self.slice_axis, self.scale)
         meta = {"grid": json.dumps(astuple(grid)), "scan_affine": scan.affine, "filename_or_obj": str(scan.source)}
         arrays = {"image": grid.image_to_working(np.asarray(data["image"]))}
         if "label" in data:

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -9,8 +10,14 @@ from monai_convformer.data.grid import THICK, thick_axis
 from monai_convformer.data.survey import Facts
 
 FEW_SLICES = 32  # with fewer thick slices than this, a 3D patch adds little to a 2D one
-LEAST_THICKNESS = 3.0  # voxels across the thinnest structure, below which the grid is not coarsened
-PATCHES_PER_VOLUME = 4  # a grid is coarsened until a patch sees this part of a typical scan
+# Thicknesses are in voxels across the thinnest class, and grids are sized in patches per typical image.
+GOOD_THICKNESS = 10.0  # below this, a coarser grid costs more accuracy than the wider view brings
+LEAST_THICKNESS = 3.0  # below this, structures break up
+FEW_PATCHES = 4  # a patch shows enough of such a grid
+MANY_PATCHES = 12  # beyond this, detail gives way to context
+STREWN = 2.0  # a class that a line across a picture meets this often needs no context
+STREWN_THICKNESS = 16.0
+WORTH_SHRINKING = 0.5  # a grid that keeps more of the voxels than this saves too little to pay for the blur
 LEAST_SIDE = 2  # of a feature map
 
 
@@ -31,23 +38,38 @@ def typical_extent(facts: Sequence[Facts], slices: int | None) -> np.ndarray:
     return np.median([np.multiply(case.shape, case.spacing)[working_axes(case, slices)] for case in facts], axis=0)
 
 
+def typical_shape(facts: Sequence[Facts]) -> np.ndarray:
+    return np.median([case.shape for case in facts], axis=0)
+
+
 def spacing(facts: Sequence[Facts], slices: int | None, patch_voxels: int) -> list[float]:
     """The median spacing, coarsened from the finest axis up for as long as scans are large and structures allow."""
     own = np.median([np.take(case.spacing, working_axes(case, slices)) for case in facts], axis=0)
-    coarsest = np.maximum(own, _thinnest(facts, slices, [case.spacing for case in facts]) / LEAST_THICKNESS)
-    extent, floor, chosen = typical_extent(facts, slices), own.min(), own
-    while np.prod(extent / chosen) > PATCHES_PER_VOLUME * patch_voxels and floor < coarsest.max():
-        floor *= 1.02
-        chosen = np.clip(floor, own, coarsest)
-    return [float(f"{value:.3g}") for value in chosen]
+    thinnest, extent = _thinnest(facts, slices, [case.spacing for case in facts]), typical_extent(facts, slices)
+
+    def coarsened(limit: np.ndarray, patches: float) -> np.ndarray:
+        coarsest, floor, chosen = np.maximum(own, limit), own.min(), own
+        while np.prod(extent / chosen) > patches * patch_voxels and floor < coarsest.max():
+            floor *= 1.02
+            chosen = np.clip(floor, own, coarsest)
+        return chosen
+
+    harmless = coarsened(thinnest.min() / GOOD_THICKNESS, FEW_PATCHES)
+    chosen = np.maximum(harmless, coarsened(thinnest / LEAST_THICKNESS, MANY_PATCHES))
+    return [float(f"{value:.3g}") for value in (own if np.prod(own / chosen) > WORTH_SHRINKING else chosen)]
 
 
-def picture_size(facts: Sequence[Facts], patch_voxels: int) -> list[int]:
-    """The typical shape, shrunk to one patch unless that would wipe out thin structures."""
-    shape = np.median([case.shape for case in facts], axis=0)
+def picture_grid(facts: Sequence[Facts], patch_voxels: int) -> dict[str, Any]:
+    """A `size` for pictures that frame their subject, and a `scale` for those that are a piece of a larger field."""
+    shape = typical_shape(facts)
     thinnest = _thinnest(facts, None, [shape / case.shape for case in facts]).min()
-    scale = min(1, max(np.sqrt(patch_voxels / shape.prod()), LEAST_THICKNESS / thinnest))
-    return [_round_side(side) for side in shape * scale]
+    is_strewn = _crossings(facts) >= STREWN
+    least = STREWN_THICKNESS if is_strewn else LEAST_THICKNESS
+    scale = min(1, max(np.sqrt(patch_voxels / shape.prod()), least / thinnest))
+    if (is_strewn or np.prod(shape * scale) > MANY_PATCHES * patch_voxels) and not _grow_with_pictures(facts):
+        scale = least / _thinnest(facts, None, [(1, 1)] * len(facts)).min()
+        return {"scale": 1.0 if scale**2 > WORTH_SHRINKING else float(f"{scale:.2g}")}
+    return {"size": [_round_side(side) for side in shape * scale]}
 
 
 def patch(shape: Sequence[float], voxel: Sequence[float], patch_voxels: int) -> list[int]:
@@ -77,8 +99,28 @@ def _thinnest(facts: Sequence[Facts], slices: int | None, voxels: Sequence[Seque
     by_class = defaultdict(list)
     for case, voxel in zip(facts, voxels, strict=True):
         for value, part in case.structures.items():
-            by_class[part.name or value].append(np.multiply(part.thickness, voxel)[working_axes(case, slices)])
+            thickness = np.minimum(part.thickness, part.small_side or np.inf)
+            by_class[part.name or value].append((thickness * voxel)[working_axes(case, slices)])
     return np.min([np.median(cases, axis=0) for cases in by_class.values()], axis=0)
+
+
+def _crossings(facts: Sequence[Facts]) -> float:
+    """How often a row or column of a typical labelled picture meets its most scattered class."""
+
+    def most(case: Facts) -> float:
+        return max(
+            np.mean(part.voxels / np.multiply(part.thickness, case.shape[::-1])) for part in case.structures.values()
+        )
+
+    return float(np.median([most(case) for case in facts if case.structures]))
+
+
+def _grow_with_pictures(facts: Sequence[Facts]) -> bool:
+    """Whether larger pictures show the same things larger, as from another camera, and not more of them."""
+    labelled = [case for case in facts if case.structures]
+    sides = np.log([np.prod(case.shape) for case in labelled]) / 2
+    widths = np.log([min(np.mean(part.thickness) for part in case.structures.values()) for case in labelled])
+    return bool(np.ptp(np.percentile(sides, [10, 90])) > np.log(1.5) and np.var(widths - sides) < np.var(widths))
 
 
 def _step(side: float) -> int:

@@ -87,7 +87,9 @@ def _plan_geometry(task: dict[str, Any], facts: Sequence[Facts], recipe: Recipe,
         slices = task.setdefault("slice_axis", None)
         task.setdefault("spacing", None)
         voxel = [1.0, 1.0]
-        shape = task["size"] = task.get("size") or geometry.picture_size(facts, recipe.patch_voxels[2])
+        if not (task.setdefault("size", None) or task.get("scale")):
+            task |= geometry.picture_grid(facts, recipe.patch_voxels[2])
+        shape = task["size"] or geometry.typical_shape(facts) * task["scale"]
     else:
         asked, planned = len(task.get("patch") or task.get("spacing") or ()), geometry.slice_axis(facts)
         slices = task.setdefault("slice_axis", {3: None, 2: 2 if planned is None else planned}.get(asked, planned))
@@ -113,7 +115,10 @@ def describe(task: Task) -> str:
     def by(values: Sequence[float]) -> str:
         return " x ".join(f"{value:g}" for value in values)
 
-    grid = f"at {by(task.spacing)} mm" if task.spacing else f"resized to {by(task.size or ())}"
+    if task.scale:
+        grid = "at their own size" if task.scale == 1 else f"at {task.scale:g} times their size"
+    else:
+        grid = f"at {by(task.spacing)} mm" if task.spacing else f"resized to {by(task.size or ())}"
     slices = "" if task.slice_axis is None else ", slice by slice"
     window = " from {:g} to {:g} HU".format(*task.window) if task.window else ""
     rules = "+".join(task.channel_intensity) or task.intensity

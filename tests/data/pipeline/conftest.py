@@ -20,7 +20,7 @@ class Make:
     @staticmethod
     def facts(shape, spacing=None, centres=None, thickness=12.0, names=None, channels=1, hounsfield=False, **others):
         """A case's facts, with a structure at each of `centres`, by value. Without a spacing it is a picture."""
-        sizes = dict.fromkeys(("voxels", "piece", "enclosed"), 500)
+        sizes = dict.fromkeys(("voxels", "piece", "enclosed"), 500) | {"small_side": None}
         structures = {
             value: Structure(name=(names or {}).get(value), centre=centre, thickness=[thickness] * len(shape), **sizes)
             for value, centre in ({1: [0.5] * len(shape)} if centres is None else centres).items()

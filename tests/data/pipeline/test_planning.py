@@ -63,7 +63,7 @@ def test_mmwhs_at_its_real_size(make, preset):
     ]
     task = make.task(facts, preset=preset, **choices)
     assert task.spatial_dims == 3 and max(task.spacing) < 1.1 * min(task.spacing) < 3
-    assert (np.multiply(task.patch, task.spacing) > 100).all()  # millimetres: a patch shows most of a heart
+    assert (np.multiply(task.patch, task.spacing) > 80).all()  # millimetres: a patch shows several chambers
     assert task.mirror_axes == () and task.foreground_share > 0
 
 
@@ -84,7 +84,7 @@ def test_few_thick_slices_go_one_by_one_and_many_keep_their_axis_until_the_other
 def test_thin_structures_keep_a_large_picture_fine(make):
     thin, thick = (make.task([make.facts([2000, 3000], thickness=pixels)]) for pixels in (6, 600))
     assert thick.size == thick.patch and thick.foreground_share == 0
-    assert thin.size == pytest.approx((1000, 1500), abs=8) and thin.foreground_share > 0
+    assert (thin.size, thin.scale) == (None, 0.5) and thin.foreground_share > 0
 
 
 @pytest.mark.parametrize(
