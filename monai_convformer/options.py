@@ -22,7 +22,7 @@ from pydantic import (
 from monai_convformer.utils.errors import UserError, first_line
 from monai_convformer.utils.validation import Checked, checked
 
-MODEL = "a run's folder, or a shipped model such as isic2017, busi, acdc or hippocampus"
+MODEL = "a run's folder, a shipped model such as isic2017 or acdc, an archive, or hf:OWNER/NAME"
 DATASET = "a folder of images and masks, a datalist or a CSV"
 INPUT = "files, DICOM series or folders of them"
 PIXEL_SPACING = "of pictures, in mm: one number, or those between rows and between columns; by default the task's"

@@ -27,7 +27,7 @@ from monai_convformer.workflows.dataset import (
     typed_choices,
     unseen_cases,
 )
-from monai_convformer.workflows.infer.extras import EXTRAS
+from monai_convformer.workflows.infer.extras import EXTRAS, STRUCTURES
 from monai_convformer.workflows.infer.scores import Scores, dataset_name
 
 logger = logging.getLogger(__name__)
@@ -61,8 +61,8 @@ def score_masks(**typed: Any) -> None:
 
     def score(case: dict[str, Any]) -> None:
         scan = read_scan(case["image"])
-        maps = (space.encode(read_labels(paths, scan)) for paths in (masks[case["name"]], case["reference"]))
-        scores.add(case, scan, *maps)
+        theirs = space.truth(read_labels(masks[case["name"]], scan), every_slice=True)
+        scores.add(case, scan, theirs, space.truth(read_labels(case["reference"], scan), listing.ignore))
 
     refuse(map_cases(score, [*map(as_scored, cases)], "Scoring")[1])
     folder, dataset = options.masks.resolve().name, dataset_name(options.dataset_dir)
@@ -72,7 +72,7 @@ def score_masks(**typed: Any) -> None:
 def _candidates(folder: Path, listing: Listing) -> list[Path]:
     """The files that can be predicted masks. A label must not stand in for one that is missing beside it."""
     files = walk(folder)
-    extra_folders = {extra.folder for extra in EXTRAS.values()}
+    extra_folders = {STRUCTURES, *(extra.folder for extra in EXTRAS.values())}
     extras = written_by_us(
         file for file in files if extra_folders & {*file.relative_to(folder).parts[:-1]} and "_seg." not in file.name
     )

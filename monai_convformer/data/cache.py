@@ -18,13 +18,15 @@ from monai.transforms import Compose, RandomizableTrait
 from monai.utils import ensure_tuple
 
 from monai_convformer.data.files import content_digest
+from monai_convformer.data.files.values import count_values
+from monai_convformer.data.label_space import UNLABELLED
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.steps import listed
 from monai_convformer.utils.distributed import rank, world_size
 from monai_convformer.utils.errors import UserError, refuse
 from monai_convformer.utils.storage import atomic_write, digest
 
-VERSION = "2"  # part of the key: raise it when the readers or the transforms change their results
+VERSION = "3"  # part of the key: raise it when the readers or the transforms change their results
 POINTS_PER_CLASS = 256
 UNUSED_DAYS = 30
 ENTRY = re.compile(r"[0-9a-f]{24}(\.(case|json|(image|label|points)\.npy))")  # the folder may hold users' files too
@@ -71,19 +73,19 @@ class CachedCases(torch.utils.data.Dataset):
     def __len__(self) -> int:
         return len(self.keys)
 
-    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        image, label, _ = self.arrays(index)
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        image, label, _, known = self.arrays(index)
         arrays, meta = (
             {"image": image.astype(np.float32), "label": np.array(label)},
             {"filename_or_obj": self.name(index)},
         )
-        return {key: MetaTensor(array, meta=dict(meta)) for key, array in arrays.items()}
+        return {key: MetaTensor(array, meta=dict(meta)) for key, array in arrays.items()} | {"known": known.tolist()}
 
     def name(self, index: int) -> str:
         return _name(self.data[index])
 
     def arrays(self, index: int) -> list[np.ndarray]:
-        """The image, the class map, and the indices of equally many voxels of each class that is present."""
+        """The image, the class map, equally many voxels of each class, and for a partial task the drawn structures."""
         with suppress(*DAMAGED):
             return self._open(self.keys[index])
         if self._prepare(self.data[index]) != self.keys[index]:  # another run may have trimmed the cache
@@ -91,11 +93,11 @@ class CachedCases(torch.utils.data.Dataset):
         return self._open(self.keys[index])
 
     def _open(self, key: str) -> list[np.ndarray]:
-        """An entry is three arrays in NumPy's format, one after another."""
+        """An entry is four arrays in NumPy's format, one after another."""
         arrays: list[np.ndarray] = []
         with (self.folder / f"{key}.case").open("rb") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-            for _ in range(3):
+            for _ in range(4):
                 np.lib.format.read_magic(file)
                 shape, _, dtype = np.lib.format.read_array_header_1_0(file)
                 arrays.append(np.frombuffer(mapped, dtype, prod(shape), file.tell()).reshape(shape))
@@ -115,8 +117,9 @@ class CachedCases(torch.utils.data.Dataset):
                 f"{_name(case)}: reaches {largest:g} after preprocessing, which float16 cannot hold. "
                 "End the preprocessing with a transform that normalises the intensities."
             )
+        known = sample["truth"].known if sample["label_space"].partial else np.ones(0, bool)
         with atomic_write(self.folder / f"{key}.case") as partial, partial.open("wb") as file:
-            for array in (image.astype(np.float16), label, _class_points(label[0])):
+            for array in (image.astype(np.float16), label, _class_points(label[0]), known):
                 np.save(file, np.ascontiguousarray(array))
         return key
 
@@ -147,8 +150,9 @@ def _fingerprint(transform: object) -> bytes:
 def _class_points(classes: np.ndarray) -> np.ndarray:
     random = np.random.default_rng(0)
     rows = [np.empty((0, classes.ndim))]
-    for index in range(1, int(classes.max()) + 1):
-        if len(members := np.flatnonzero(classes == index)):
-            voxels = np.unravel_index(random.choice(members, POINTS_PER_CLASS), classes.shape)
-            rows.append(np.column_stack(voxels))
+    found = count_values(classes).keys()
+    # Where few voxels are labelled, those of the background are worth finding too.
+    for index in sorted(found - {UNLABELLED if UNLABELLED in found else 0}):
+        voxels = np.unravel_index(random.choice(np.flatnonzero(classes == index), POINTS_PER_CLASS), classes.shape)
+        rows.append(np.column_stack(voxels))
     return np.concatenate(rows).astype(np.int32)

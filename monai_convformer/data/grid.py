@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from monai_convformer.data.files import Scan
-from monai_convformer.data.label_space import LabelSpace
+from monai_convformer.data.files.values import count_values
+from monai_convformer.data.label_space import UNLABELLED, LabelSpace
 from monai_convformer.ops.upsampled_argmax.reference import running_argmax
 from monai_convformer.training.augmentation import THICK
 from monai_convformer.utils.errors import UserError
@@ -108,8 +109,14 @@ class Grid:
         arranged = self.axes.apply(classes)
         if self.shape == self.scan_shape:
             return torch.from_numpy(arranged.copy())
-        present = (_resize_as_stored(arranged[0] == index, self.shape) for index in range(int(classes.max()) + 1))
-        return running_argmax(present)[None]
+        found = [*count_values(classes)]
+        # Labelled voxels count for more where the grid is coarser, or a few annotated slices would vanish.
+        coarser = min(np.divide(self.shape, self.scan_shape))
+        weights = [coarser / 2 if index == UNLABELLED and coarser < 0.9 else 1 for index in found]
+        present = (
+            _resize_as_stored(arranged[0] == index, self.shape).mul_(w) for index, w in zip(found, weights, strict=True)
+        )
+        return torch.from_numpy(np.array(found, np.uint8)[running_argmax(present).numpy()])[None]
 
     def logits_to_scan(self, logits: Tensor, space: LabelSpace) -> np.ndarray:
         """The class map (1, *shape) on the scan's own voxels."""

@@ -16,6 +16,8 @@ from monai_convformer.data.survey import Facts
 from monai_convformer.utils.storage import digest
 
 _UNIQUE = re.compile(r"[1-9]\d{5}")  # no two datasets count up to the same such number
+_COUNTED = re.compile(r"(patient|pat|pt|p|subject|sub|case)?[\W_]*\d{1,4}")  # such as patient017, which says nothing of who that is
+PUBLIC = "#"  # starts a mark that may be published. Any other could confirm a guessed name or hospital number
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def marks_of(cases: Sequence[Case], facts: Mapping[str, Facts]) -> set[str]:
             # The frames of one scan share its grid, while a later visit need not.
             marks.add(_naming_mark(case, _grid(own) if PART.search(folded(case.name)) and not own.picture else ""))
             if owners[_grid(own)] == 1 and not own.picture:
-                marks.add(digest("grid", case.patient, _grid(own)))
+                marks.add(_mark("grid", case.patient, _grid(own)))
     return marks
 
 
@@ -73,7 +75,11 @@ def marks_of_names(names: Iterable[str]) -> set[str]:
 def _possible_marks(case: Case, facts: Facts) -> list[str]:
     if not case.patient:
         return []
-    return [_naming_mark(case, ""), _naming_mark(case, _grid(facts)), digest("grid", case.patient, _grid(facts))]
+    return [_naming_mark(case, ""), _naming_mark(case, _grid(facts)), _mark("grid", case.patient, _grid(facts))]
+
+
+def _mark(kind: str, patient: str, *parts: str) -> str:
+    return PUBLIC * bool(_COUNTED.fullmatch(folded(patient))) + digest(kind, patient, *parts)
 
 
 def _name(case: Case) -> str:
@@ -92,7 +98,7 @@ def _naming_mark(case: Case, grid: str) -> str:
         return digest("naming", patient)
     start, number, rest = re.split(r"(\d+|$)", folded(_name(case)).rpartition("/")[2], maxsplit=1)
     pattern = re.sub(r"\d+", "0", re.sub(r"[^\W\d_]+", "a", rest))
-    return digest("naming", patient, start, str(len(number)), pattern, grid)
+    return _mark("naming", patient, start, str(len(number)), pattern, grid)
 
 
 def _grid(facts: Facts) -> str:

@@ -36,7 +36,7 @@ class Patches(torch.utils.data.Dataset):
     def __getitem__(self, number: int) -> dict[str, torch.Tensor]:
         random = np.random.default_rng([self.seed, 0, number])
         lap, place = divmod(number, len(self.cases))
-        image, label, points = self.cases.arrays(_case_order(self.seed, lap, len(self.cases))[place])
+        image, label, points, known = self.cases.arrays(_case_order(self.seed, lap, len(self.cases))[place])
         point = (
             points[random.integers(len(points))] if len(points) and random.random() < self.foreground_share else None
         )
@@ -44,7 +44,8 @@ class Patches(torch.utils.data.Dataset):
             index, point = (random.integers(image.shape[1]), None) if point is None else (point[0], point[1:])
             image, label = image[:, index], label[:, index]
         corner = self._corner(np.array(image.shape[1:]), point, random) - (self.canvas - self.patch) // 2
-        return {"image": _crop(image, corner, self.canvas), "label": _crop(label, corner, self.canvas)}
+        patch = {"image": _crop(image, corner, self.canvas), "label": _crop(label, corner, self.canvas)}
+        return patch | {"known": torch.tensor(known)} if len(known) else patch
 
     def _corner(self, shape: np.ndarray, point: np.ndarray | None, random: np.random.Generator) -> np.ndarray:
         spare, overhang = shape - self.patch, np.round(SHIFT * self.patch).astype(int)

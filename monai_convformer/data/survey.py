@@ -1,5 +1,6 @@
 """The facts about each case that planning needs, gathered in one reading and cached."""
 
+import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -20,11 +21,12 @@ from monai_convformer.data.likeness import sketch
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.scatter import small_piece_side
 from monai_convformer.data.scope import Scope
+from monai_convformer.data.sparse import shows_gaps
 from monai_convformer.data.task import MOST_CLASSES
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import atomic_write, digest
 
-VERSION = "3"  # part of the cache key: raise it when the facts or the readers change
+VERSION = "4"  # part of the cache key: raise it when the facts or the readers change
 SAMPLES = 200_000  # enough voxels for a percentile or a centre
 THIN = {2: 6, 3: 2.5}  # only a structure with runs as short as this can be specks or an outline
 
@@ -70,6 +72,11 @@ class Facts(BaseModel):
     rim: Rim | None
     scope: Scope = Scope()
     structures: dict[int, Structure]  # by stored value, without the background
+    names: dict[int, str] = {}  # also of structures that are empty
+    overlaps: list[tuple[list[int], int]] = []  # the values of each, and its voxels
+    partial: bool = False  # whether a structure without a name here was not drawn
+    numbered: bool = False  # whether it held too many objects to list, which then count as the value 1
+    has_gaps: bool = False  # whether only some slices seem drawn
 
     @property
     def channels(self) -> int:
@@ -77,9 +84,8 @@ class Facts(BaseModel):
 
     def labels(self, source: Path) -> Labels:
         """A stand-in for the case's labels with one voxel of each value."""
-        names = {value: part.name for value, part in self.structures.items() if part.name}
         values = np.array([0, *self.structures])
-        return Labels(values, names, dict.fromkeys(values.tolist(), 1), source)
+        return Labels(values, self.names, dict.fromkeys(values.tolist(), 1), source, self.partial)
 
 
 def survey(cases: Sequence[Case], cache_dir: Path, fill: bool = False) -> tuple[dict[str, Facts], list[str]]:
@@ -88,8 +94,10 @@ def survey(cases: Sequence[Case], cache_dir: Path, fill: bool = False) -> tuple[
     def cached_facts(images: Sequence[Path], labels: Sequence[Source]) -> Facts:
         masks = content_digest(labels)
         path = cache_dir / f"{digest(VERSION, content_digest(images), masks, str(fill))}.json"
-        with suppress(FileNotFoundError, ValidationError):  # a damaged entry is made again
-            return Facts.model_validate_json(path.read_bytes())
+        with suppress(OSError, ValidationError):  # a damaged entry is made again
+            facts = Facts.model_validate_json(path.read_bytes())
+            os.utime(path)  # in use, so the cache keeps it
+            return facts
         scan = read_scan(images)
         facts = _facts(scan, read_labels(labels, scan), masks, fill)
         with atomic_write(path) as partial:
@@ -112,34 +120,28 @@ def survey(cases: Sequence[Case], cache_dir: Path, fill: bool = False) -> tuple[
 
 
 def _facts(scan: Scan, labels: Labels, masks: str, fill: bool) -> Facts:
-    if len(labels.counts) > MOST_CLASSES:
-        raise UserError(
-            f"{labels.source}: holds {len(labels.counts)} values, over the limit of {MOST_CLASSES}. Is it an image?"
-        )
+    numbered = len(labels.drawn_values) > MOST_CLASSES
+    if numbered:
+        objects = labels.values > 0
+        runs = sum(count for value, count in _count_runs(labels.values, 0).items() if value > 0)
+        if labels.names or objects.all() or objects.sum() < 2 * runs:
+            raise UserError(
+                f"{labels.source}: holds {len(labels.counts)} values, over the limit of {MOST_CLASSES}. Is it an image?"
+            )
+        labels = Labels(objects.view(np.uint8), {}, count_values(objects.view(np.uint8)), labels.source)
     if fill:
         values = filled(labels.values)
         labels = replace(labels, values=values, counts=count_values(values))
     axes = Axes.of(scan)
     image, values = axes.apply(scan.array), axes.apply(labels.values[None])[0]
     where = _some_foreground(values)
-    found = values[tuple(where.T)]
-    runs = [_count_runs(values, axis) for axis in range(values.ndim)]
-    structures = {}
-    for value, count in labels.counts.items():
-        if value:
-            members = where[found == value] if value in found else np.argwhere(values == value)
-            thickness = [count / along[value] for along in runs]
-            is_thin = np.mean(sorted(thickness)[:2]) <= THIN[values.ndim]
-            piece, inside = _pieces(values == value) if is_thin else (count, count)
-            structures[value] = Structure(
-                name=labels.names.get(value),
-                centre=((members.mean(axis=0) + 0.5) / values.shape).tolist(),
-                thickness=thickness,
-                small_side=small_piece_side(values == value),
-                voxels=count,
-                piece=piece,
-                enclosed=inside,
-            )
+    overlapping = {part for parts in labels.overlaps.values() for part in parts}
+    alone = {value: count for value, count in labels.counts.items() if value not in {*labels.overlaps, *overlapping}}
+    structures = _structures(values, alone, labels.names, where)
+    for part in sorted(overlapping):
+        own = np.isin(values, [part, *(value for value, parts in labels.overlaps.items() if part in parts)])
+        whole = _structures(own.view(np.uint8), {1: int(own.sum())}, {}, _some_foreground(own))[1]
+        structures[part] = whole.model_copy(update={"name": labels.names.get(part)})
     rim = _rim(image[0], values, labels.counts) if len(labels.counts) > 1 else None
     return Facts(
         shape=list(values.shape),
@@ -155,7 +157,37 @@ def _facts(scan: Scan, labels: Labels, masks: str, fill: bool) -> Facts:
         rim=rim,
         scope=Scope.of(scan),
         structures=structures,
+        names=labels.names,
+        overlaps=[(sorted(parts), labels.counts[value]) for value, parts in labels.overlaps.items()],
+        partial=labels.partial,
+        numbered=numbered,
+        has_gaps=values.ndim == 3 and shows_gaps(values > 0),
     )
+
+
+def _structures(
+    values: np.ndarray, counts: dict[int, int], names: dict[int, str], where: np.ndarray
+) -> dict[int, Structure]:
+    """Of the values in `counts`. `where` holds the indices of some of the foreground."""
+    found = values[tuple(where.T)]
+    runs = [_count_runs(values, axis) for axis in range(values.ndim)]
+    structures = {}
+    for value, count in counts.items():
+        if value:
+            members = where[found == value] if value in found else np.argwhere(values == value)
+            thickness = [count / along[value] for along in runs]
+            is_thin = np.mean(sorted(thickness)[:2]) <= THIN[values.ndim]
+            piece, inside = _pieces(values == value) if is_thin else (count, count)
+            structures[value] = Structure(
+                name=names.get(value),
+                centre=((members.mean(axis=0) + 0.5) / values.shape).tolist(),
+                thickness=thickness,
+                small_side=small_piece_side(values == value),
+                voxels=count,
+                piece=piece,
+                enclosed=inside,
+            )
+    return structures
 
 
 def _channel(scan: Scan, index: int, foreground: np.ndarray) -> Channel:

@@ -1,6 +1,7 @@
 """The task: what the images and labels are and how to train on them. Training and inference both read it."""
 
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
@@ -45,6 +46,11 @@ class Task(Checked):
     labels: Annotated[dict[str, NonNegativeInt], Field(min_length=2, max_length=MOST_CLASSES)]
     label_aliases: dict[int, int]
     outlines: Literal["keep", "fill"] = "keep"
+    regions: dict[str, Annotated[tuple[int, ...], Field(min_length=1)]] = {}  # noqa: RUF012 (pydantic copies defaults)
+    ignore: tuple[int, ...] = ()
+    numbered: bool = False
+    sparse_slices: bool = False
+    partial: bool = False
 
     preset: PresetName
     variant: VariantName
@@ -94,6 +100,13 @@ class Task(Checked):
         return len(self.labels)
 
     @property
+    def region_classes(self) -> list[list[int]] | None:
+        """The classes that make up each structure, unless those are one and the same and every voxel is labelled."""
+        if not self.regions:
+            return [[index] for index in range(1, self.num_classes)] if self.partial else None
+        return [[[*self.labels.values()].index(value) for value in values] for values in self.regions.values()]
+
+    @property
     def network_shape(self) -> dict[str, Any]:
         return asdict(self.architecture)
 
@@ -125,6 +138,12 @@ class Task(Checked):
             or background[0] == "background",
             "channel_names must name every channel, or none": len(self.channel_names) in (0, self.channels),
             "labels must each have their own value": len(set(self.labels.values())) == len(self.labels),
+            "regions must be made of values in labels, other than the background's": {*chain(*self.regions.values())}
+            <= {*self.labels.values()} - {background[1]},
+            "ignore must hold no value of labels": not {*self.ignore} & {*self.labels.values()},
+            "ignore and sparse_slices need partial": self.partial or not (self.ignore or self.sparse_slices),
+            f"partial allows {MOST_CLASSES - 1} labels": not self.partial or self.num_classes < MOST_CLASSES,
+            "numbered needs labels with one class besides the background": not self.numbered or self.num_classes == 2,
             "label_aliases must point to values in labels": {*self.label_aliases.values()} <= {*self.labels.values()},
         }
         if broken := [rule for rule, holds in rules.items() if not holds]:

@@ -65,7 +65,10 @@ class LoadScand(Transform):
             channel = replace(scan, array=scan.array[index : index + 1])
             conform(channel, spatial_dims=len(scan.shape), channels=1, hounsfield=True, oriented=False)
         masks = data.keys() & {"label", "reference"}
-        classes = {key: self.space.encode(read_labels(data[key], scan))[None] for key in masks}
+        classes: Sample = {}
+        for key in masks:
+            truth = self.space.truth(read_labels(data[key], scan), data.get("ignore", ()))
+            classes |= {key: truth.classes[None], "truth": truth}
         return {**data, **classes, "image": scan.array, "scan": scan, "label_space": self.space}
 
 

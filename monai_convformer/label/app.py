@@ -19,7 +19,6 @@ from monailabel.transform.post import Restored
 from monailabel.utils.others.generic import name_to_device
 
 from monai_convformer import __version__
-from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.label.uncertainty import uncertainty
 from monai_convformer.trained.locations import WEIGHTS
 from monai_convformer.trained.model import TrainedModel
@@ -52,7 +51,7 @@ class Segmentation(BundleInferTask):
     def __init__(self, bundle: Path, conf: dict[str, str]) -> None:
         super().__init__(str(bundle), conf, type="segmentation")
         self.bundle, task = bundle, TrainedModel(bundle).task
-        self.labels = {name: index for index, name in enumerate(LabelSpace(task).structures, 1)}
+        self.labels = {name: index for index, name in enumerate(task.class_names) if index}
         self.dimension = task.image_dims  # the metadata has the network's, which may take a volume by slices
         self._loaded = lru_cache(maxsize=1)(lambda model, device, _: Predictor.load(bundle, model=model, device=device))
 

@@ -31,7 +31,7 @@ MEANING = (
     *("image_dims", "channels", "channel_names", "intensity", "channel_intensity", "window"),
     *("slice_axis", "spacing", "size", "scale", "labels"),
 )
-SHARED = ("labels", "image_dims", "channels", "channel_names")  # in an ensemble; grids and networks may differ
+SHARED = ("labels", "regions", "image_dims", "channels", "channel_names")  # by an ensemble's members
 
 
 def build_network(definition: dict[str, Any], **overrides: Any) -> nn.Module:

@@ -9,6 +9,11 @@ DEEP_PATH = re.compile(
     r"|Patches|PlannedDynUNet|RandBatchAffined|RandBatchIntensityd|StepBatches|ToScanGridd|ToWorkingGridd"
     r"|TrainingReport|WeightAverage|make_optimizer)$"
 )
+GAINED = {  # arguments that came later
+    f"{FACE}.DeepDiceCELoss": {"regions": "$@plan.region_classes"},
+    f"{FACE}.ScoreWriter": {"config": "@config"},
+    f"{FACE}.ToScanGridd": {"preprocessing": "@preprocessing"},
+}
 TAKEN_OVER = ("$own_model.adopt()", "$workflows.adopt_preprocessing(@options.model)")  # by `prepare`
 RECIPE = ("network_def", "loss", "optimizer", "average", "preprocessing", "train#augmentation")  # shapes the weights
 
@@ -25,9 +30,7 @@ def current_parts(config: Any) -> Any:
     target = config["_target_"] = DEEP_PATH.sub(rf"{FACE}.\1", config["_target_"])
     if target == f"{FACE}.PolySchedule" and config.get("learning_rate") == "$@plan.learning_rate":
         del config["learning_rate"]
-    if target == f"{FACE}.ToScanGridd":
-        config.setdefault("preprocessing", "@preprocessing")
-    return config
+    return config | {key: value for key, value in GAINED.get(target, {}).items() if key not in config}
 
 
 def current_workflow(config: dict[str, Any], stock: dict[str, Any]) -> dict[str, Any]:

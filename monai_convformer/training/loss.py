@@ -39,22 +39,43 @@ def for_deep_supervision(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
 class DeepDiceCELoss(nn.Module):
     """Soft Dice of the foreground classes plus cross-entropy, over all of a network's outputs.
 
-    With `batch`, Dice pools the samples of all ranks, which steadies it where most patches lack most classes.
+    Args:
+        batch: Dice pools the samples of all ranks, which steadies it where most patches lack most classes.
+        regions: the classes that make up each structure, where structures overlap or labels are partial. Dice is then
+            that of the structures, and a label beyond the classes marks a voxel that does not count.
     """
 
-    def __init__(self, batch: bool = False, smooth: float = 1.0) -> None:
+    members: Tensor
+
+    def __init__(
+        self, batch: bool = False, smooth: float = 1.0, regions: Sequence[Sequence[int]] | None = None
+    ) -> None:
         super().__init__()
-        self.batch, self.smooth = batch, smooth
+        self.batch, self.smooth, self.regions = batch, smooth, regions
+        classes = range(max(map(max, regions or [[0]])) + 1)
+        self.register_buffer("members", torch.tensor([[float(c in one) for c in classes] for one in regions or ()]))
 
-    def forward(self, logits: Tensor | Sequence[Tensor], label: Tensor) -> Tensor:
-        return over_scales(self._one_scale, logits, label)
+    def forward(self, logits: Tensor | Sequence[Tensor], label: Tensor, known: Tensor | None = None) -> Tensor:
+        """`known` is (batch, structures): which of them each sample has drawn. By default all."""
+        return over_scales(lambda scale, target: self._one_scale(scale, target, known), logits, label)
 
-    def _one_scale(self, logits: Tensor, label: Tensor) -> Tensor:
+    def _one_scale(self, logits: Tensor, label: Tensor, known: Tensor | None) -> Tensor:
         # Classes go outermost: a softmax over a short innermost axis does not vectorise.
         log_p = logits.flatten(2).contiguous().log_softmax(dim=1)
         target = (label.flatten(2) == torch.arange(log_p.shape[1], device=label.device)[:, None]).float()
-        cross_entropy = -(log_p * target).sum() / label.numel()
-        p, target = log_p[:, 1:].exp(), target[:, 1:]
+        if self.regions:
+            cross_entropy, p, target = self._of_structures(log_p, target, known)
+        else:
+            cross_entropy, p, target = -(log_p * target).sum() / label.numel(), log_p[:, 1:].exp(), target[:, 1:]
         sums = torch.stack([(p * target).sum(dim=2), p.sum(dim=2) + target.sum(dim=2)])
         overlap, total = sum_over_ranks(sums.sum(dim=1)) if self.batch else sums
         return cross_entropy + 1 - ((2 * overlap + self.smooth) / (total + self.smooth)).mean()
+
+    def _of_structures(self, log_p: Tensor, target: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """The cross-entropy of all classes that agree with what was drawn, and the structures' shares and masks."""
+        members = F.pad(self.members, (0, log_p.shape[1] - self.members.shape[1]))
+        drawn = members.expand(len(target), -1, -1) if known is None else members * known[:, :, None]
+        alike = (drawn[:, :, :, None] == drawn[:, :, None]).all(dim=1).float()
+        p, counted = log_p.exp(), target.sum(dim=1, keepdim=True)
+        likelihood = (alike @ target * p).sum(dim=1, keepdim=True) + (1 - counted)
+        return -(likelihood + 1e-20).log().sum() / counted.sum().clamp(min=1), drawn @ p * counted, drawn @ target

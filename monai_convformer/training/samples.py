@@ -37,18 +37,21 @@ class Augmentation:
     def __call__(self, batch: Batch) -> Batch:
         for step in self.steps:
             batch = batch | {"image": batch["image"].float()}
-            batch = step(batch) if isinstance(step, BatchTransform) else _by_samples(step, batch)
+            batch = batch | step(batch) if isinstance(step, BatchTransform) else _by_samples(step, batch)
         part = self.centre if batch["image"].shape[2:] == self.canvas else ...
-        return {"image": batch["image"][part].float(), "label": batch["label"][part]}
+        return batch | {"image": batch["image"][part].float(), "label": batch["label"][part]}
 
 
 def _by_samples(step: Callable, batch: Batch) -> Batch:
     if isinstance(step, Randomizable):
         step.set_random_state(int(torch.randint(2**31, ())))
-    samples = []
-    for image, label in zip(batch["image"], batch["label"], strict=True):
+    samples: list[Any] = []
+    origins: list[int] = []
+    for index, (image, label) in enumerate(zip(batch["image"], batch["label"], strict=True)):
         made = apply_transform(step, {"image": image, "label": label, LONE: True})
         samples += made if isinstance(made, list) else [made]  # a crop may give several
+        origins += [index] * (len(samples) - len(origins))
     image, label = (torch.stack([torch.as_tensor(one[key]).as_subclass(Tensor) for one in samples]) for key in KEYS)
     label = label.round() if label.is_floating_point() else label
-    return {"image": image.to(batch["image"]), "label": label.to(batch["label"])}
+    others = {key: batch[key][origins] for key in batch.keys() - {*KEYS}}
+    return {"image": image.to(batch["image"]), "label": label.to(batch["label"]), **others}

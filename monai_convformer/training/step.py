@@ -41,6 +41,8 @@ class TrainingStep:
         self.parameters, self.optimizer = list(network.parameters()), optimizer
         self.dtype = half_type(self.parameters[0].device) if amp else None
         self.scaler = torch.amp.GradScaler(enabled=self.dtype == torch.float16)
+        if isinstance(loss_function, nn.Module):
+            loss_function.to(self.parameters[0].device)
         self.statistics = [buffer for buffer in network.buffers() if buffer.is_floating_point()]
         self.backup = [buffer.clone() for buffer in self.statistics]
         self.logits: Tensor | None = None  # the finest output of the latest step
@@ -56,12 +58,12 @@ class TrainingStep:
             self.network = torch.compile(network, dynamic=False)  # type: ignore[assignment]
             self.loss_function = torch.compile(self.loss_function, dynamic=False)
 
-    def __call__(self, image: Tensor, label: Tensor) -> float | None:
+    def __call__(self, image: Tensor, label: Tensor, *known: Tensor) -> float | None:
         """The loss, or None where a gradient was not finite and the network was left as it was."""
         _copy(self.backup, self.statistics)
         self.logits = None
         with _searching_algorithms():
-            loss, self.logits, *gradients = self.gradients(image, label)
+            loss, self.logits, *gradients = self.gradients(image, label, *known)
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
         self.scaler.unscale_(self.optimizer)
@@ -74,7 +76,7 @@ class TrainingStep:
         self.scaler.update()
         return value if finite else None
 
-    def _gradients(self, image: Tensor, label: Tensor) -> list[Any]:
+    def _gradients(self, image: Tensor, label: Tensor, *known: Tensor) -> list[Any]:
         """The loss and the finest logits, then each parameter's gradient."""
         for parameter in self.parameters:
             parameter.grad = None
@@ -82,7 +84,7 @@ class TrainingStep:
         try:
             with autocast(self.dtype):
                 logits = self.inferer(image, self.network)
-            loss = self.loss_function(logits, label)
+            loss = self.loss_function(logits, label, *known)
             self.scaler.scale(loss).backward()
         except Exception as error:
             if uncompiled is None or is_out_of_memory(error):
@@ -90,7 +92,7 @@ class TrainingStep:
             logger.warning(f"Training goes on without torch.compile, which failed here: {first_line(error)}")
             self.network, self.loss_function = uncompiled
             _copy(self.statistics, self.backup)
-            return self._gradients(image, label)
+            return self._gradients(image, label, *known)
         return [loss.detach(), scales(logits, label)[0].detach(), *(parameter.grad for parameter in self.parameters)]
 
 

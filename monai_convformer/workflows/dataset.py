@@ -14,6 +14,7 @@ from monai_convformer.data.layouts.records import Fold
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.phantom import write_phantom
 from monai_convformer.data.planning import choose_preset, describe, label_conflicts, plan, screening
+from monai_convformer.data.planning.meaning import as_structures, label_meaning
 from monai_convformer.data.splits import FOLDS, Split, divided_scans, recorded_split, split_cases, without_leaks
 from monai_convformer.data.survey import Facts, survey
 from monai_convformer.data.task import Task, read_choices
@@ -116,7 +117,9 @@ def study(
 
     facts, unreadable = survey(listing.cases, options.cache, choices.get("outlines") == "fill")
     cases = [case for case in listing.cases if case.name in facts]
-    surveyed, ties = [(case, facts[case.name]) for case in cases], Ties.of(cases, facts)
+    keys = label_meaning(choices, listing, [*facts.values()])
+    choices |= {key: keys[key] for key in ("ignore", "numbered", "sparse_slices")}
+    surveyed, ties = [(case, as_structures(facts[case.name], keys)) for case in cases], Ties.of(cases, facts)
     inverted = screening.inverted_masks(surveyed, choices)
     problems += [*unreadable, *inverted, *screening.outline_masks(surveyed, choices)]
     try:
@@ -147,7 +150,9 @@ def study(
         problems += map_cases(lambda case: resample(load(as_data(case, "reference")))["grid"], cases, "Checking")[1]
     else:
         space = LabelSpace(task)
-        problems += map_cases(lambda case: space.encode(facts[case.name].labels(Path(case.labels[0]))), cases, "")[1]
+        problems += map_cases(lambda case: space.truth(facts[case.name].labels(Path(case.labels[0]))).known, cases, "")[
+            1
+        ]
     refuse(problems, most)
     return Study(task, split, facts, ties)
 
@@ -205,13 +210,16 @@ def unseen_cases(listing: Listing, model: TrainedModel, cache: Path) -> list[dic
     cases = cases_to_score(listing)
     facts, problems = survey(cases, cache)
     refuse(problems)
-    refuse(screening.inverted_masks([(case, facts[case.name]) for case in cases], {"labels": model.task.labels}))
+    keys = model.task.model_dump() | {"ignore": (*model.task.ignore, *listing.ignore)}
+    refuse(screening.inverted_masks([(case, as_structures(facts[case.name], keys)) for case in cases], keys))
     learned, watched = model.learned(cases, facts), model.choosers
     unseen = [case for case in cases if case.name not in learned]
     if not unseen:
         raise UserError(f"{listing.root}: the model was trained on all of these cases or patients. None can be scored.")
     logger.info(f"Scoring {len(unseen)} cases, and leaving out {len(learned)} whose image or patient was learned.")
-    return [as_scored(case) | {"validated": facts[case.name].pixels in watched} for case in unseen]
+    return [
+        as_scored(case) | {"ignore": listing.ignore, "validated": facts[case.name].pixels in watched} for case in unseen
+    ]
 
 
 def cases_to_score(listing: Listing) -> Sequence[Case]:

@@ -1,6 +1,8 @@
 """A run's folder as a MONAI bundle, and the commands that users type."""
 
+import os
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +49,15 @@ def test_paths_are_read_as_typed_and_lists_and_expressions_as_monai_reads_them()
     assert paths_as_typed(words) == {"dataset_dir": Path("2024_01"), "output_dir": Path("a,b"), "finetune": Path("1e3")}
     for text in ("['a','b']", "a,b", "$@bundle_root", "'a#b'", "null"):
         assert paths_as_typed(["--input", text]) == {}
+
+
+def test_a_run_says_where_its_cache_is_and_keeps_it_within_bounds(train, tmp_path, capsys):
+    (tmp_path / "cache").mkdir()
+    (stale := tmp_path / f"cache/{'0' * 24}.case").write_text("of an earlier size")
+    os.utime(stale, (time.time() - 60,) * 2)
+    train(tmp_path / "run", iterations=1, cache_dir=str(tmp_path / "cache"), cache_gb=0)
+    assert f"{tmp_path / 'cache'}, and holds 0 MB" in capsys.readouterr().out
+    assert not stale.exists() and len(list(tmp_path.glob("cache/*"))) == 16
 
 
 def test_a_runs_own_evaluation_needs_no_model(trained, dataset, tmp_path, monkeypatch):
@@ -146,8 +157,9 @@ def test_the_short_commands_run_the_same_workflows_quietly(options, trained, dat
 def test_help_lists_every_option(command, capsys):
     with pytest.raises(SystemExit, match="0"):
         cli.main([command, "--help"])
-    listed = {word[2:] for word in capsys.readouterr().out.split() if word.startswith("--") and word[2:].isidentifier()}
-    assert listed - {"help"} >= cli.COMMANDS[command][0].model_fields.keys()
+    assert {word.removeprefix("--") for word in capsys.readouterr().out.split()} >= cli.COMMANDS[command][
+        0
+    ].model_fields.keys()
 
 
 def test_the_short_command_takes_its_intervals_as_numbers(options, tmp_path):

@@ -58,11 +58,19 @@ def test_only_the_specks_of_a_chosen_class_go(seed):
     kept = np.append(False, sizes >= min(4, sizes.max()))[components]
     case = KeepLargestd({1: 4}, "abc")({"pred": logits, "label_space": SPACE})
     assert sum(speck["voxels"] for speck in case["removed"]) == ((before == 1) & ~kept).sum()
-    np.testing.assert_array_equal(case["pred"].argmax(dim=0), np.where((before == 1) & ~kept, 0, before))
+    after = case["pred"].argmax(dim=0).numpy()
+    np.testing.assert_array_equal(after == 1, kept)
+    np.testing.assert_array_equal(after[before != 1], before[before != 1])
     np.testing.assert_array_equal(logits.argmax(dim=0), before)
     grid = Grid.of(Scan(np.zeros((1, *[42] * dims)), np.eye(4), True, "mm", Path()), [3] * dims, None, None)
     near = np.kron(ndimage.maximum_filter(kept, 5), np.ones([3] * dims, bool))
     assert not (grid.logits_to_scan(case["pred"], SPACE)[0][~near] == 1).any()
+
+
+def test_a_speck_within_another_structure_leaves_no_hole():
+    drawn = torch.tensor(classes((2, 0, 12), (1, 4, 1), (1, 14, 8)))
+    cleaned = KeepLargestd({1: 4}, "abc")({"pred": drawn, "label_space": SPACE})["pred"]
+    np.testing.assert_array_equal(cleaned.argmax(dim=0), classes((2, 0, 12), (1, 14, 8))[0])
 
 
 def test_a_second_lesion_stays_and_a_speck_goes_on_record(train, trained, tmp_path, monkeypatch):

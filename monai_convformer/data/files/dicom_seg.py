@@ -30,14 +30,21 @@ _MAY_BE_EMPTY = (
 
 @quiet()
 def save_dicom_seg(
-    path: Path, classes: np.ndarray, image: Scan, names: Sequence[str], colours: Sequence[Sequence[int]]
+    path: Path,
+    classes: np.ndarray,
+    image: Scan,
+    names: Sequence[str],
+    colours: Sequence[Sequence[int]],
+    regions: Sequence[Sequence[int]] = (),
 ) -> None:
-    """A binary SEG of a class map on a DICOM image, with a segment for each of `names`: those of classes 1 to N."""
+    """A binary SEG of a class map on a DICOM image. `names` are of classes 1 to N, or else of those in `regions`."""
     sources, order = source_images(image.source)
     if image.frames > 1 or len(order) != sum(map(frame_count, sources)):
         raise UserError(f"{image.source}: has several frames in time, which get no DICOM SEG. Leave out --dicom_seg.")
     planes = np.rint(image.slice_positions or range(len(order))).astype(int)
     frames = classes[None] if image.is_picture else classes.T[planes[np.argsort(order)]]
+    if regions:
+        frames = np.stack([np.isin(frames, region) for region in regions], axis=-1)
     _place_spect(sources[0])
     _complete(sources, image)
     try:

@@ -21,6 +21,8 @@ def crisp(values: np.ndarray, source: Path) -> np.ndarray:
         return values
     # A class fills an area somewhere; the values of a soft edge only ever form lines and specks.
     areas = _area_values(values)
+    if len(counts) > _MANY and len(areas) > len(counts) / 2 and _are_objects(counts, source):
+        return values
     specks = [value for value in counts if value not in areas]
     brightness = dict(zip(counts, to_colours(np.array(list(counts))).max(axis=1).tolist(), strict=True))
     top = max(brightness.values())
@@ -40,6 +42,11 @@ def crisp(values: np.ndarray, source: Path) -> np.ndarray:
         return values
     foreground = np.isin(values, [value for value in counts if brightness[value] > brightness[level] / 2])
     return foreground * values.dtype.type(255 if 240 <= level < 255 else level)  # JPEG's white may fall short
+
+
+def _are_objects(counts: dict[int, int], source: Path) -> bool:
+    """Numbered objects lie on a background, which superpixels lack."""
+    return source.suffix.lower() not in (".jpg", ".jpeg") and counts.get(0, 0) > 0.1 * sum(counts.values())
 
 
 def _area_values(values: np.ndarray) -> list[int]:

@@ -61,6 +61,8 @@ def label_values(facts: Sequence[Facts], declared: Mapping[int, str]) -> dict[st
     if spelled_two_ways(facts):
         values = [255]
     labels = {"background": 0} | {"foreground" if len(values) == 1 else f"label_{spell([v])}": v for v in values}
+    if any(case.partial for case in facts):  # each file's value means nothing
+        found = [(1, name) for name in sorted({name for _, name in found if name}, key=str.casefold)]
     for value, name in found:  # 3D Slicer's segments go by name, and their values differ between files
         if name and name.casefold() not in map(str.casefold, labels):
             labels[name] = next(free for free in itertools.count(value) if free not in labels.values())

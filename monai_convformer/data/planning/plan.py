@@ -8,7 +8,7 @@ import numpy as np
 
 from monai_convformer.data.channels import channel_names
 from monai_convformer.data.layouts import Listing
-from monai_convformer.data.planning import content, geometry
+from monai_convformer.data.planning import content, geometry, meaning
 from monai_convformer.data.planning.content import most, nearly_all
 from monai_convformer.data.planning.intensity import plan_intensity
 from monai_convformer.data.planning.recipes import RECIPES, Recipe
@@ -23,7 +23,10 @@ from monai_convformer.utils.validation import checked
 def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], source: str) -> Task:
     """Complete `choices`, which come from `source` and hold the preset, from the facts of the training cases."""
     _refuse_stale_architecture(choices, source)
-    task = dict(choices)
+    task = meaning.label_meaning(choices, listing, facts)
+    if task["numbered"] and listing.label_names:
+        task.setdefault("labels", content.label_values(facts, listing.label_names))
+    facts = [meaning.as_structures(case, task) for case in facts]
     recipe = RECIPES[task["preset"]]
     image_dims = task.setdefault("image_dims", most([len(case.shape) for case in facts]))
     facts = [case for case in facts if len(case.shape) == image_dims]
@@ -47,6 +50,7 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
         if content.spelled_two_ways(facts) and [*task["labels"].values()] == [0, 255]:
             task["label_aliases"] = {1: 255} | aliases
     refuse(content.label_conflicts(task["labels"], listing))
+    meaning.plan_overlaps(task, facts, listing, may_add="labels" not in choices)
     facts = content.without_lone_classes(facts)
     whole_image = _plan_geometry(task, facts, recipe, source)
 
@@ -122,11 +126,19 @@ def describe(task: Task) -> str:
     slices = "" if task.slice_axis is None else ", slice by slice"
     window = " from {:g} to {:g} HU".format(*task.window) if task.window else ""
     rules = "+".join(task.channel_intensity) or task.intensity
-    filled = ", from filled outlines" * (task.outlines == "fill")
+    regions = (f"{name} = {'+'.join(map(str, values))}" for name, values in task.regions.items() if len(values) > 1)
+    notes = [
+        ", from filled outlines" * (task.outlines == "fill"),
+        ", whatever number each object has" * task.numbered,
+        f"; as structures, {', '.join(regions)}" * bool(task.regions),
+        f"; {', '.join(map(str, task.ignore))} marks unlabelled voxels" * bool(task.ignore),
+        "; slices between the drawn ones are unlabelled" * task.sparse_slices,
+        "; what was not drawn does not count" * task.partial,
+    ]
     return "\n".join(
         [
             f"  images   {task.image_dims}D {rules}{window}, {task.channels} channel(s), {grid}{slices}",
-            f"  labels   {', '.join(f'{name} = {value}' for name, value in task.labels.items())}{filled}",
+            f"  labels   {', '.join(f'{name} = {value}' for name, value in task.labels.items())}{''.join(notes)}",
             f"  network  {task.spatial_dims}D {task.preset} ({task.variant}), patch {by(task.patch)}, "
             f"strides {' '.join(''.join(map(str, stage)) for stage in task.strides)}",
             f"  training batch {task.batch_size}, {task.optimizer} at {task.learning_rate:g}, "

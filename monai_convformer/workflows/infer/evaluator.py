@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader
 
 from monai_convformer.data.batches import batches
 from monai_convformer.data.task import Task
-from monai_convformer.metrics import dice_per_class
 from monai_convformer.utils.distributed import from_all_ranks, rank, refuse_lone_rank, world_size
 from monai_convformer.utils.errors import is_out_of_memory, root_cause, user_error
 from monai_convformer.utils.progress import progress_bar
@@ -117,13 +116,16 @@ class MeanCaseDice:
     """Dice per case and foreground class, averaged over all ranks' cases, then over classes. NaN if no class occurs."""
 
     def attach(self, engine: Engine, name: str) -> None:
-        self.rows: list[np.ndarray] = []
+        self.rows: list[list[float]] = []
         engine.add_event_handler(Events.EPOCH_STARTED, lambda _: self.rows.clear())
         engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._score(*engine.state.output))
         engine.add_event_handler(Events.EPOCH_COMPLETED, self._average, name)
 
     def _score(self, case: Case) -> None:
-        self.rows.append(dice_per_class(case["mask"], case["reference"][0], len(case["label_space"].structures)))
+        space = case["label_space"]
+        counts = space.counts(case["mask"], case["reference"][0], case.get("known", ()))
+        dice = {name: tally.scores()["dice"] for name, tally in counts.items() if tally.status != "absent"}
+        self.rows.append([dice.get(name, math.nan) for name in space.structures])
 
     def _average(self, engine: Engine, name: str) -> None:
         scores = np.ma.masked_invalid(from_all_ranks(self.rows))

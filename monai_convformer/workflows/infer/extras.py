@@ -19,6 +19,7 @@ from monai_convformer.reports.overlay import COLOURS, as_jpeg, overlay
 Case = Mapping[str, Any]
 
 CERTAIN = 2**15 - 1  # a probability of 1, as a volume stores it: floats would take gigabytes for a CT
+STRUCTURES = "structures"  # the folder for a mask of each structure, where those can overlap
 SIZE_COLUMNS = ("case", "class", "voxels", "volume", "unit")
 
 
@@ -75,14 +76,18 @@ def _uncertainty(path: Path, case: Case, task: Task) -> None:
         save_nifti(path, stored, case["scan"], slope=1 / 255)
 
 
+def _segments(space: LabelSpace) -> tuple[Any, ...]:
+    return space.structures, COLOURS[1:], space.regions if space.overlapping else ()
+
+
 def _slicer(path: Path, case: Case, task: Task) -> None:
-    save_slicer(path, case["mask"], case["scan"], case["label_space"].structures, COLOURS[1:])
+    save_slicer(path, case["mask"], case["scan"], *_segments(case["label_space"]))
 
 
 def _dicom_seg(path: Path, case: Case, task: Task) -> None:
     from monai_convformer.data.files.dicom_seg import save_dicom_seg  # needs the dicom extra
 
-    save_dicom_seg(path, case["mask"], case["scan"], case["label_space"].structures, COLOURS[1:])
+    save_dicom_seg(path, case["mask"], case["scan"], *_segments(case["label_space"]))
 
 
 EXTRAS = {  # by the option that asks for them
@@ -95,14 +100,15 @@ EXTRAS = {  # by the option that asks for them
 
 
 def sizes(classes: np.ndarray, scan: Scan, task: Task) -> list[dict[str, Any]]:
-    """The size of each foreground class: in ml or mm2, or else in voxels or pixels, where the file has no spacing."""
+    """The size of each structure: in ml or mm2, or else in voxels or pixels, where the file has no spacing."""
     scan, classes = _flat(scan, classes)
-    is_volume, counts = classes.ndim == 3, count_values(classes)
+    space, is_volume, counts = LabelSpace(task), classes.ndim == 3, count_values(classes)
     if scan.unit == "mm":
         unit, each = ("ml", scan.voxel_size / 1000) if is_volume else ("mm2", scan.voxel_size)
     else:
         unit, each = "voxels" if is_volume else "pixels", 1
     return [
-        {"class": name, "voxels": (count := counts.get(index, 0)), "volume": round(count * each, 9), "unit": unit}
-        for index, name in enumerate(LabelSpace(task).structures, 1)
+        {"class": name, "voxels": count, "volume": round(count * each, 9), "unit": unit}
+        for name, region in zip(space.structures, space.regions, strict=True)
+        for count in [sum(counts.get(index, 0) for index in region)]
     ]

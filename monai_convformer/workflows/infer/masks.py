@@ -7,6 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import numpy as np
 from ignite.engine import Engine, Events
@@ -24,7 +25,7 @@ from monai_convformer.utils.errors import MOST_SHOWN, UserError
 from monai_convformer.utils.storage import digest, to_json
 from monai_convformer.workflows.config import Config
 from monai_convformer.workflows.infer.evaluator import noting_error
-from monai_convformer.workflows.infer.extras import EXTRAS, SIZE_COLUMNS, sizes
+from monai_convformer.workflows.infer.extras import EXTRAS, SIZE_COLUMNS, STRUCTURES, sizes
 
 logger = logging.getLogger(__name__)
 
@@ -146,6 +147,11 @@ class MaskWriter:
         }
         with self.folder.writing(self._no_input(mask), job, case["source"], note) as partial:
             save_mask(partial, values, scan)
+        space = case["label_space"]
+        for structure, within in space.apart(values) if space.overlapping else ():
+            name = f"{STRUCTURES}/{case['name']}/{quote(structure, ' ')}{mask_suffix(scan)}"
+            with self.folder.writing(self._no_input(name), source=case["source"]) as partial:
+                save_mask(partial, within.view(np.uint8) * (255 if scan.is_picture else 1), scan)
         due = {kind: name for kind, name in extras.items() if not self.folder.finished(job + kind)}
         for name in due.values():  # they show an earlier mask
             self.folder.discard(self._no_input(name))

@@ -94,6 +94,10 @@ class Predictor:
         """The mask, in the dataset's own label values."""
         return self._result(lambda case: self.space.stored(self.finish(case)["mask"]), image, geometry)
 
+    def structures(self, image: Any, **geometry: Any) -> dict[str, np.ndarray]:
+        """Each structure's boolean mask, by name. They may overlap."""
+        return dict(self.space.apart(self(image, **geometry)))
+
     def probabilities(self, image: Any, **geometry: Any) -> np.ndarray:
         """(classes, *the mask's shape), in the order of `task.labels`."""
         return self._result(

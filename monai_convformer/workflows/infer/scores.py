@@ -10,10 +10,9 @@ from ignite.engine import Engine, Events
 
 from monai_convformer.data.files import Scan, mask_suffix
 from monai_convformer.data.files.write import save_mask
-from monai_convformer.data.label_space import LabelSpace
+from monai_convformer.data.label_space import LabelSpace, Truth
 from monai_convformer.data.outputs import OutputFolder
 from monai_convformer.data.task import Task
-from monai_convformer.metrics import score_case
 from monai_convformer.options import EvaluateOptions, ScoringOptions
 from monai_convformer.reports.evaluation import CASES, MASKS, METRICS, PICTURES, Evaluation, picture_name
 from monai_convformer.reports.overlay import Scene, as_jpeg, comparison
@@ -34,13 +33,14 @@ class Scores:
 
     def __init__(self, task: Task, options: ScoringOptions) -> None:
         self.task, self.tolerance, self.folder = task, options.tolerance, OutputFolder(options.output_dir)
+        self.space = LabelSpace(task)
         for name in (METRICS, CASES, PICTURES, REPORT):
             self.folder.refuse_foreign(name)
         self.rows: list[dict[str, Any]] = []
         self.pictures: dict[str, bytes] = {}
         self.masks: dict[str, bytes] = {}
 
-    def add(self, case: Mapping[str, Any], scan: Scan, prediction: np.ndarray, reference: np.ndarray) -> None:
+    def add(self, case: Mapping[str, Any], scan: Scan, prediction: np.ndarray | Truth, truth: Truth) -> None:
         about = {
             "case": case["name"],
             "unit": scan.unit,
@@ -48,9 +48,9 @@ class Scores:
             "chose_weights": case.get("validated", False),
             "patient": case.get("patient"),
         }
-        rows = score_case(prediction, reference, LabelSpace(self.task).structures, scan.spacing, self.tolerance)
-        self.rows += [about | row for row in rows]
-        scene = Scene.of(scan, [reference, prediction], self.task.window)
+        self.rows += [about | row for row in self.space.score(prediction, truth, scan.spacing, self.tolerance)]
+        maps = [self.space.labelled(one.classes if isinstance(one, Truth) else one) for one in (truth, prediction)]
+        scene = Scene.of(scan, maps, self.task.display_window)
         self.pictures[picture_name(case["name"])] = as_jpeg(comparison(scene))
 
     def add_mask(self, case: str, scan: Scan, prediction: np.ndarray) -> None:
@@ -59,7 +59,7 @@ class Scores:
         self.folder.refuse_foreign(name)
         with TemporaryDirectory() as scratch:
             path = Path(scratch, f"mask{mask_suffix(scan)}")
-            save_mask(path, LabelSpace(self.task).stored(prediction), scan)
+            save_mask(path, self.space.stored(prediction), scan)
             self.masks[name] = path.read_bytes()
 
     def write(self, title: str, facts: Mapping[str, str], method: Mapping[str, Any]) -> None:
@@ -72,9 +72,9 @@ class Scores:
 class ScoreWriter:
     """Scores the evaluator's cases. A case that fails stops the scores, since the mean would mislead."""
 
-    def __init__(self, options: EvaluateOptions, model: TrainedModel) -> None:
+    def __init__(self, options: EvaluateOptions, model: TrainedModel, config: Config) -> None:
         self.options, self.model, self.scores = options, model, Scores(model.task, options)
-        self.overrides = _overrides(Config.running(), model)
+        self.overrides = _overrides(config, model)
         self.problems: list[str] = []
 
     def attach(self, engine: Engine) -> None:
@@ -85,7 +85,7 @@ class ScoreWriter:
         if "error" in case:
             self.problems.append(case["error"])
             return
-        self.scores.add(case, case["scan"], case["mask"], case["reference"][0])
+        self.scores.add(case, case["scan"], case["mask"], case["truth"])
         if self.options.save_masks:
             self.scores.add_mask(case["name"], case["scan"], case["mask"])
 

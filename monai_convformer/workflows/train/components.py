@@ -6,6 +6,7 @@ from functools import cached_property
 from ignite.engine import Engine, Events
 
 from monai_convformer.data.components import components
+from monai_convformer.data.label_space import UNLABELLED
 from monai_convformer.data.patches import Patches
 from monai_convformer.utils.distributed import from_all_ranks, rank, world_size
 
@@ -29,7 +30,12 @@ class ComponentChoice:
     @cached_property
     def limits(self) -> dict[int, int]:
         labels = (self.training.arrays(case)[1][0] for case in range(rank(), len(self.training), world_size()))
-        own = [(index, int(sizes.min())) for label in labels for index, _, _, sizes in components(label)]
+        own = [
+            (index, int(sizes.min()))
+            for label in labels
+            for index, _, _, sizes in components(label)
+            if index != UNLABELLED
+        ]
         smallest = defaultdict(list)
         for index, size in from_all_ranks(own):
             smallest[index].append(size)

@@ -10,7 +10,6 @@ from ignite.engine import Events
 
 from monai_convformer.data.planning import describe
 from monai_convformer.metrics import SCORES, intervals, summarise
-from monai_convformer.metrics.overlap import count
 from monai_convformer.reports.charts import curve
 from monai_convformer.reports.overlay import Scene, as_jpeg, comparison
 from monai_convformer.reports.page import REPORT, Results, report
@@ -92,16 +91,18 @@ class TrainingReport:
         predictor = copy.copy(evaluator.predictor)
         predictor.network = copy.deepcopy(predictor.network)
         load_weights(predictor.network, self.run.folder / WEIGHTS)
-        rows, pictures, structures = [], {}, predictor.space.structures
+        rows, pictures, space = [], {}, predictor.space
         dataset: Any = evaluator.data_loader.dataset  # type: ignore[union-attr]
         for index, item in enumerate(dataset.data):
             if trainer.signal:
                 return None
             sample, case = dataset[index], item.get("name", f"case {index + 1}")
             maps = [np.array(sample["label"][0]), predictor.finish(*predictor.with_logits([sample]))["mask"]]
-            for name, tally in zip(structures, count(maps[1], maps[0], len(structures)), strict=True):
+            for name, tally in space.counts(maps[1], maps[0], sample["known"]).items():
                 scores = dict.fromkeys(SCORES) | ({} if tally.status == "absent" else tally.scores())
                 rows.append({"case": case, "class": name, "status": tally.status, **scores})
-            pictures[case] = as_jpeg(comparison(Scene.working(np.asarray(sample["image"]), maps, task)))
+            pictures[case] = as_jpeg(
+                comparison(Scene.working(np.asarray(sample["image"]), [*map(space.labelled, maps)], task))
+            )
         patients = {case.name: case.group for case in self.run.split.val}
         return Results(rows, summarise(rows) | {"intervals": intervals(rows, patients)}, pictures) if rows else None

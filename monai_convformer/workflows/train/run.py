@@ -16,6 +16,7 @@ from monai.bundle import ConfigParser
 from torch import nn
 
 from monai_convformer import __version__
+from monai_convformer.data.cache import trim_cache
 from monai_convformer.data.learned import Learned, marks_of
 from monai_convformer.data.scope import Scope
 from monai_convformer.data.splits import Split
@@ -42,7 +43,7 @@ from monai_convformer.trained.weights import load_state
 from monai_convformer.trained.write import write_bundle
 from monai_convformer.utils.distributed import from_first_rank, refuse_lone_rank, world_size
 from monai_convformer.utils.errors import UserError
-from monai_convformer.utils.storage import PARTIAL, digest, write_json
+from monai_convformer.utils.storage import PARTIAL, SETTLED_SECONDS, digest, write_json
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.config import Config
 from monai_convformer.workflows.dataset import Study, as_data, list_dataset, resumed_study, study, typed_choices
@@ -61,6 +62,7 @@ class Run:
     def __init__(self, options: TrainOptions, config: Config) -> None:
         refuse_lone_rank()
         self.options, self.config = options, config
+        self._began = time.time() - SETTLED_SECONDS  # files' clocks are coarse
         self._lock: BaseFileLock | None = None
         self.folder, self.task, self.split, self.record, self._has_checkpoint = from_first_rank(self._start)
         self.seed = self.record.seed
@@ -98,6 +100,7 @@ class Run:
                 "Give dataset_dir or another option of training: without any, this is the bundle's own model."
             )
         network_def = self.config.resolved("network_def")
+        self._trim_cache()
         self._claim()
         for leftover in [*self.folder.glob(f"{PARTIAL}*"), *self.folder.glob(f"*/{PARTIAL}*")]:
             leftover.unlink()
@@ -107,6 +110,10 @@ class Run:
         self.record = self.record.model_copy(update={"network_def": network_def, "progress": Progress()})
         write_bundle(self.folder, self.task, self.record)
         return None
+
+    def _trim_cache(self) -> None:
+        size = trim_cache(cache := self.options.cache, self.options.cache_gb * 1e9, in_use_since=self._began)
+        logger.info(f"The cache of preprocessed cases is {cache}, and holds {size / 1e6:,.0f} MB.")
 
     def end(self) -> None:
         torch.set_rng_state(self._random_state)

@@ -54,6 +54,11 @@ class BudgetTrainer(SupervisedTrainer):
         self.skipped = 0  # the latest steps in a row that had no finite gradient
         self._epoch_began = self._validation_took = 0.0
         super().__init__(decollate=False, **kwargs)
+        if len(patches.cases.arrays(0)[3]) and not getattr(self.loss_function, "regions", None):
+            raise UserError(
+                f"The loss {type(self.loss_function).__name__} would take what is unlabelled or undrawn for "
+                "background. This task needs DeepDiceCELoss."
+            )
         self.step = TrainingStep(self.network, self.loss_function, self.optimizer, self.inferer, amp, compile)
         self.add_event_handler(Events.GET_BATCH_STARTED, self._keep_time)
         if self.state.device.type == "cpu":
@@ -140,7 +145,7 @@ class BudgetTrainer(SupervisedTrainer):
         _seed_torch(np.random.SeedSequence([self.seed, rank(), iteration]), device)
         try:
             batch = self.augmentation({key: value.to(device, non_blocking=True) for key, value in batchdata.items()})
-            loss = self.step(batch["image"], batch["label"])
+            loss = self.step(*(batch[key] for key in ("image", "label", "known") if key in batch))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
@@ -148,7 +153,9 @@ class BudgetTrainer(SupervisedTrainer):
         self.skipped = self.skipped + 1 if loss is None else 0
         self.average.update(iteration)
         # One dictionary for each sample, as MONAI's handlers, metrics and post-processing expect.
-        self.state.batch = [{"image": image, "label": label} for image, label in zip(*batch.values(), strict=True)]
+        self.state.batch = [
+            {"image": image, "label": label} for image, label in zip(batch["image"], batch["label"], strict=True)
+        ]
         pairs = zip(self.state.batch, self.step.logits, strict=True)  # type: ignore[arg-type]
         self.state.output = [one | {"pred": pred, "loss": math.nan if loss is None else loss} for one, pred in pairs]
         self.fire_event(IterationEvents.MODEL_COMPLETED)

@@ -127,11 +127,10 @@ def test_one_hot_volumes_and_mixed_formats_are_refused(tmp_path):
         read_labels(nifti(tmp_path / "a.nii", RINGS), PICTURE)
 
 
-def test_masks_are_joined_unless_they_conflict(tmp_path):
+def test_masks_are_joined(tmp_path):
     paths = [nifti(tmp_path / f"{value}.nii", np.where(value == CLASSES, CLASSES, 0)) for value in (1, 2)]
     assert np.array_equal(read_labels([*paths, paths[0]], VOLUME).values, CLASSES)
-    with pytest.raises(UserError, match=r"1\.nii and .*3\.nii: the labels '1' and '3' overlap"):
-        read_labels([paths[0], nifti(tmp_path / "3.nii", CLASSES * 3)], VOLUME)
+    assert [*read_labels([paths[0], nifti(tmp_path / "3.nii", CLASSES * 3)], VOLUME).overlaps.values()] == [{1, 3}]
     masks = [picture(tmp_path / "a.png", DISC * 255), picture(tmp_path / "b.png", DISC[::-1, ::-1])]
     assert np.array_equal(binary(masks), DISC | DISC[::-1, ::-1])
 
@@ -163,7 +162,7 @@ def test_unknown_and_overlapping_segments_are_named(tmp_path):
         to_classes(labels, [0, 1], ["background", "liver"], {}, False)
     path = slicer(tmp_path / "b.seg.nrrd", [CLASSES > 0, CLASSES == 2], [("liver", 0, 1), ("tumour", 1, 1)])
     with pytest.raises(UserError, match=r"b\.seg\.nrrd: the labels 'liver' and 'tumour' overlap"):
-        read_labels(path, VOLUME)
+        to_classes(read_labels(path, VOLUME), [0, 1, 2], ["background", "liver", "tumour"], {}, False)
 
 
 def paletted(indices, colours):

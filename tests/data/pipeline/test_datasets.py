@@ -194,7 +194,7 @@ def test_check_lists_every_problem_at_once(make, tmp_path, monkeypatch):
         "labels/c3": (np.full((12, 12, 12), 9, "u1"), "unknown label values 9"),
         "labels/c4": (np.full((12, 12, 12), 0.5, "f"), "not whole numbers"),
         "labels/c5": (np.ones((20, 6, 12), "u1"), "is not that of"),
-        "labels/c6": (np.full((12, 12, 12), -1, "i2"), "unknown label values -1"),
+        "labels/c6": (np.full((12, 12, 12), -2, "i2"), "unknown label values -2"),
         "images/c7": (np.ones((12, 12, 12, 2), "u1"), "2 channel"),
         "images/c8": (np.full((12, 12, 12), np.nan, "f"), "no numbers"),
         "images/c9": (np.ones((12, 12), "u1"), "is a 2D image"),
