@@ -9,6 +9,7 @@ from typing import Any
 
 from monai.bundle import run
 
+from monai_convformer.data.learned import PUBLIC
 from monai_convformer.options import ModelOptions, PackageOptions
 from monai_convformer.reports.evaluation import METRICS
 from monai_convformer.trained import zoo
@@ -61,7 +62,10 @@ def package(**typed: Any) -> Path:
         write_metadata(bundle, read_json(bundle / METADATA) | _metadata(options, source, name, scores))
         for member in model.members:
             recipe = {key: value for key, value in member.record.config.items() if key in RECIPE}
-            member.record.model_copy(update={"config": recipe}).save(member.folder)
+            marks = tuple(mark for mark in member.record.met.marks if mark.startswith(PUBLIC))
+            member.record.model_copy(
+                update={"config": recipe, "learned_marks": marks, "split": member.record.aliases}
+            ).save(member.folder)
         zoo.carry_package(bundle)
         if options.hub:
             _write_folder(bundle, result)

@@ -16,7 +16,9 @@ from monai_convformer.data.survey import Facts
 from monai_convformer.utils.storage import digest
 
 _UNIQUE = re.compile(r"[1-9]\d{5}")  # no two datasets count up to the same such number
-_COUNTED = re.compile(r"(patient|pat|pt|p|subject|sub|case)?[\W_]*\d{1,4}")  # such as patient017, which says nothing of who that is
+_COUNTED = re.compile(
+    r"(patient|pat|pt|p|subject|sub|case)?[\W_]*\d{1,4}"
+)  # such as patient017, which says nothing of who that is
 PUBLIC = "#"  # starts a mark that may be published. Any other could confirm a guessed name or hospital number
 
 
@@ -79,7 +81,7 @@ def _possible_marks(case: Case, facts: Facts) -> list[str]:
 
 
 def _mark(kind: str, patient: str, *parts: str) -> str:
-    return PUBLIC * bool(_COUNTED.fullmatch(folded(patient))) + digest(kind, patient, *parts)
+    return PUBLIC * bool(_COUNTED.fullmatch(folded(patient.rpartition("/")[2]))) + digest(kind, patient, *parts)
 
 
 def _name(case: Case) -> str:

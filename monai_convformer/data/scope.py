@@ -17,6 +17,7 @@ LARGER, SMALLER = 2.5, 4.0  # fields of view, on every axis
 COARSER = 4.0  # voxels, on their finest axis
 UNSET = 2.0  # a spacing of exactly 1, and the field of view that it gives, on some axis
 BRIGHTER = 0.3
+EVEN = (0.35, 0.65)  # the brightness of an image with nothing in it but noise, which any dataset may have
 SAMPLES = 50_000
 
 Range = tuple[float, float]
@@ -75,7 +76,7 @@ class Scope(Checked):
             return reason
         if self.hounsfield != (True,):  # a CT's values mean the same, however much air is around the patient
             for (level, _), (low, high) in zip(its.brightness, self.brightness, strict=False):
-                if not low - BRIGHTER <= level <= high + BRIGHTER:
+                if not min(low - BRIGHTER, EVEN[0]) <= level <= max(high + BRIGHTER, EVEN[1]):
                     return (
                         f"is much {'brighter' if level > high else 'darker'} than any image that the model learned "
                         f"from: its mean is at {level:.0%} of its range, against {low:.0%} to {high:.0%}. "

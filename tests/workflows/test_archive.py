@@ -22,6 +22,7 @@ from PIL import Image
 
 from monai_convformer import cli, load
 from monai_convformer.commands.package import package
+from monai_convformer.data.learned import PUBLIC, marks_of_names
 from monai_convformer.trained import zoo
 from monai_convformer.trained.locations import shipped_models
 from monai_convformer.workflows import TrainedModel
@@ -101,6 +102,17 @@ def test_nothing_private_leaves(zipped, run, tmp_path_factory):
     for secret in (b"Lovelace", bytes(tmp_path_factory.getbasetemp()), bytes(ROOT / "monai_convformer")):
         assert not [name for name, content in files.items() if secret in content]
     assert [path.name for path in zipped.parent.iterdir()] == [zipped.name]
+
+
+def test_an_archive_cannot_confirm_a_name_and_still_knows_counted_patients(downloaded, run):
+    assert (
+        TrainedModel(run).record.met.marks
+        and not TrainedModel(downloaded).record.met.marks & TrainedModel(run).record.met.marks
+    )
+    marks = marks_of_names(["patient017_frame01", "patient8841203_frame01", "lovelace_1"])
+    assert (
+        {mark for mark in marks if mark.startswith(PUBLIC)} == marks & marks_of_names(["patient017_frame12"]) != set()
+    )
 
 
 def test_the_archive_has_all_of_the_code_and_names_all_dependencies(downloaded):

@@ -53,6 +53,12 @@ def test_another_scanners_size_spacing_contrast_and_scale_pass(size, thickness, 
     assert Scope.of(scan(MRI, (1.5, 1.5, 5))).objection(other) is None
 
 
+def test_an_empty_field_passes_a_model_of_a_few_bright_cells():
+    noise = RANDOM.normal(100, 5, (1, 50, 50))
+    cells, empty = (Scan(pixels, np.eye(4), False, "pixel", Path()) for pixels in (noise + 900 * (noise > 109), noise))
+    assert Scope.of(cells).brightness[0][0] < 0.1 and Scope.of(cells).objection(empty) is None
+
+
 def test_every_interface_refuses_until_told_otherwise_and_older_runs_go_by_their_task(train, tmp_path):
     data = write_dataset(tmp_path / "data", count=3, shape=(16, 16, 12), values=(1,))
     run, whole = train(tmp_path / "run", dataset_dir=str(data), iterations=1), tmp_path / "whole.nii"
