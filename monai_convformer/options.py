@@ -203,13 +203,13 @@ class PredictOptions(LoadOptions):
 class ScoringOptions(DatasetOptions):
     output_dir: Location = option("for the scores and the report", "evaluation")
     tolerance: Annotated[NonNegativeFloat, Number] = option("of the surface Dice, in mm or else in pixels", 2.0)
+    pixel_spacing: PixelSpacing | None = option(PIXEL_SPACING)
 
 
 class EvaluateOptions(ScoringOptions, ModelOptions):
     """Score a model on held-out cases."""
 
     save_masks: bool = option("also write each case's mask, under predictions/ in --output_dir", False)
-    pixel_spacing: PixelSpacing | None = option(PIXEL_SPACING)
 
 
 class CrossvalOptions(TrainOptions, ScoringOptions):

@@ -5,9 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from monai_convformer.data.files import read_labels, read_scan
+from monai_convformer.data.files.frame_links import linked_file
+from monai_convformer.data.files.pixel_spacing import with_spacing
+from monai_convformer.data.frame_cases import masks_by_frame
 from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.layouts import Listing
-from monai_convformer.data.layouts.other_masks import masks_by_case
 from monai_convformer.data.layouts.walk import walk
 from monai_convformer.data.outputs import written_by_us
 from monai_convformer.data.parallel import map_cases
@@ -55,12 +57,12 @@ def score_masks(**typed: Any) -> None:
         cases = [case for case in listing.cases if case.name in names]
     else:
         cases = list(cases_to_score(listing))
-    masks = masks_by_case(_candidates(options.masks, listing), options.masks, cases, listing)
+    masks = masks_by_frame(_candidates(options.masks, listing), options.masks, cases, listing, options.cache)
     task = model.task if options.model else _task_of(listing, options)
     scores, space = Scores(task, options), LabelSpace(task)
 
     def score(case: dict[str, Any]) -> None:
-        scan = read_scan(case["image"])
+        scan = with_spacing(read_scan(case["image"]), options.pixel_spacing, task.pixel_spacing)
         theirs = space.truth(read_labels(masks[case["name"]], scan), every_slice=True)
         scores.add(case, scan, theirs, space.truth(read_labels(case["reference"], scan), listing.ignore))
 
@@ -76,7 +78,7 @@ def _candidates(folder: Path, listing: Listing) -> list[Path]:
     extras = written_by_us(
         file for file in files if extra_folders & {*file.relative_to(folder).parts[:-1]} and "_seg." not in file.name
     )
-    dataset = {Path(path).resolve() for case in listing.cases for path in (*case.images, *case.labels)}
+    dataset = {linked_file(Path(path)).resolve() for case in listing.cases for path in (*case.images, *case.labels)}
     others = [file for file in files if file not in extras and file.resolve() not in dataset]
     if files and not others:
         raise UserError(f"--masks: {folder} holds only the dataset's own files. Give the folder of predictions.")

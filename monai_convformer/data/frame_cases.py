@@ -11,13 +11,16 @@ from typing import Any
 import numpy as np
 
 from monai_convformer.data.files import Scan, content_digest
-from monai_convformer.data.files.frame_links import link_frames
+from monai_convformer.data.files.frame_links import is_frame_link, link_frames, linked_file, linked_frame
 from monai_convformer.data.files.frames import frame_of, may_have_frames
 from monai_convformer.data.files.read import read_file
 from monai_convformer.data.files.sources import Annotation, Source
 from monai_convformer.data.layouts import Case, Listing
+from monai_convformer.data.layouts.other_masks import masks_by_case
+from monai_convformer.data.layouts.pairing import grouped
 from monai_convformer.data.layouts.records import Fold
 from monai_convformer.data.parallel import map_cases
+from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import digest, write_json
 
 VERSION = "frames 1"  # part of the cache key
@@ -59,6 +62,31 @@ def with_frames_as_cases(listing: Listing, cache: Path) -> Listing:
         ),
         folds=replace(listing.folds, by_number=folds),
     )
+
+
+def masks_by_frame(
+    files: Sequence[Path], folder: Path, cases: Sequence[Case], listing: Listing, cache: Path
+) -> dict[str, Path]:
+    """`masks_by_case`, where one file may hold the masks of all of a scan's frames."""
+    scans = grouped((case for case in cases if is_frame_link(case.images[0])), lambda case: _scan_of(case).name)
+    if not scans or not any(map(may_have_frames, files)):
+        return masks_by_case(files, folder, cases, listing)
+    wanted, known = (tuple(dict.fromkeys(map(_scan_of, some))) for some in (cases, listing.cases))
+    masks = masks_by_case(files, folder, wanted, replace(listing, cases=known))
+    for name, frames in scans.items():
+        mask, count = masks.pop(name), _cached_frames(_scan_of(frames[0]), cache)[0]
+        if (found := read_file(mask, as_mask=True).frames) != count:
+            raise UserError(f"{mask}: has {found} frame(s), but the scan {name} has {count}.")
+        links = link_frames(mask, content_digest(mask), [linked_frame(case.images[0]) for case in frames], cache)
+        masks |= {case.name: link for case, link in zip(frames, links, strict=True)}
+    return masks
+
+
+def _scan_of(case: Case) -> Case:
+    if not is_frame_link(case.images[0]):
+        return case
+    images, labels = (tuple(linked_file(Path(one)) for one in links) for links in (case.images, case.labels))
+    return Case(case.name.rpartition("_frame")[0], images, labels)
 
 
 def _frame_cases(case: Case, drawn: Sequence[int], cache: Path) -> list[Case]:

@@ -26,7 +26,7 @@ from monai_convformer.data.task import MOST_CLASSES
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import atomic_write, digest
 
-VERSION = "4"  # part of the cache key: raise it when the facts or the readers change
+VERSION = "5"  # part of the cache key: raise it when the facts or the readers change
 SAMPLES = 200_000  # enough voxels for a percentile or a centre
 THIN = {2: 6, 3: 2.5}  # only a structure with runs as short as this can be specks or an outline
 

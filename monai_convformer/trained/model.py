@@ -113,7 +113,7 @@ class TrainedModel:
     @property
     def digest(self) -> str:
         """Of all in the members' folders that decides a mask."""
-        tasks = (member.task.model_dump_json() for member in self.members)
+        tasks = (member.task.model_dump_json(exclude_defaults=True) for member in self.members)
         return digest(files_digest(member.weights for member in self.members), *tasks, str(self.largest_component))
 
     def load(self, network: nn.Module, device: torch.device | str) -> nn.Module:

@@ -26,6 +26,7 @@ class TrainingStep:
     """Forward, backward and update, in mixed precision on a GPU and over all ranks under torchrun.
 
     With `replay`, one GPU records the forward and backward pass as a CUDA graph, so batches must keep their shape.
+    By default it does wherever that is known to be safe.
     """
 
     def __init__(
@@ -36,7 +37,7 @@ class TrainingStep:
         inferer: Callable[..., Any] = lambda image, network: network(image),
         amp: bool = True,
         compile: bool = False,
-        replay: bool = True,
+        replay: bool | None = None,
     ) -> None:
         self.parameters, self.optimizer = list(network.parameters()), optimizer
         self.dtype = half_type(self.parameters[0].device) if amp else None
@@ -47,7 +48,7 @@ class TrainingStep:
         self.backup = [buffer.clone() for buffer in self.statistics]
         self.logits: Tensor | None = None  # the finest output of the latest step
         self.gradients: Callable[..., list[Tensor]] = self._gradients
-        if replay and _is_replayable(network, loss_function):
+        if _is_replayable(network, loss_function) if replay is None else replay:
             self.gradients = Replay(self._gradients)
         if is_distributed():
             idle_heads = not getattr(network, "deep_supervision", True)

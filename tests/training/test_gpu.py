@@ -65,6 +65,18 @@ def test_replayed_muon_equals_the_cpus():
     assert (trained("cuda") - trained("cpu")).norm() < 0.1 * trained("cpu").norm()
 
 
+def test_partial_labels_are_learned_in_replayed_steps():
+    torch.manual_seed(0)
+    image = nn.functional.interpolate(torch.randn(2, 1, 3, 3, device="cuda"), (64, 64), mode="bilinear")
+    label, known = (image > 0).byte(), torch.tensor([[True, False], [True, True]], device="cuda")
+    label[..., :9] = 255
+    network = ConvFormer(2, 1, 3, "tiny", deep_supervision=True).cuda()
+    step = TrainingStep(network, DeepDiceCELoss(regions=[[1], [2]]), make_optimizer(network, "muon", 4e-3, 0.01))
+    losses = [step(image, label, known) for _ in range(40)]
+    assert isinstance(step.gradients, Replay) and losses[-1] < 0.5 * losses[0]
+    assert (step.logits.argmax(1, keepdim=True) == 1).eq(image > 0)[..., 9:].float().mean() > 0.95
+
+
 def test_older_cards_learn_in_float16_with_a_scaler(monkeypatch):
     monkeypatch.setattr("monai_convformer.training.step.half_type", lambda device: torch.float16)
     assert fit().scaler.is_enabled()
@@ -72,7 +84,7 @@ def test_older_cards_learn_in_float16_with_a_scaler(monkeypatch):
 
 def test_compiled_step_learns_without_a_graph_break():
     torch._dynamo.utils.counters.clear()
-    fit(compile=True)
+    assert hasattr(fit(compile=True).network, "_orig_mod")  # or else it went on without
     assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == 2  # the network and the loss
     assert not torch._dynamo.utils.counters["graph_break"]
 

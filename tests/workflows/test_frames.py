@@ -9,6 +9,7 @@ import tifffile
 from PIL import Image
 
 from monai_convformer import UserError, load
+from monai_convformer.commands.score import score_masks
 from monai_convformer.data.files import read_scan
 from monai_convformer.workflows.infer import predictor
 from tests.data.files.test_dicom import dicom, ultrasound
@@ -116,6 +117,17 @@ def test_frames_are_trained_on_and_scored_as_their_own_files_are(train, tmp_path
     scan = of_loops[0]["case"][0]
     assert [row["case"] for row in of_loops] == [f"{scan}_frame00", f"{scan}_frame02"]
     assert [row["dice"] for row in of_loops] == [row["dice"] for row in of_singles]
+
+    masks, loops = predict(run, tmp_path / "loops/images", tmp_path / "out"), tmp_path / "loops"
+    given = {"dataset_dir": loops, "model": run, "output_dir": tmp_path / "scored"}
+    score_masks(masks=masks, pixel_spacing=0.5, **given)
+    scored = table(tmp_path / "scored/cases.csv")
+    assert [(row["case"], row["dice"], row["unit"]) for row in scored] == [
+        (row["case"], row["dice"], "mm") for row in of_loops
+    ]
+    tifffile.imwrite(masks / f"{scan}_seg.tif", loop[:2], imagej=True, metadata={"axes": "TYX"})
+    assert "has 2 frame(s), but the scan" in failure(score_masks, masks=masks, **given)
+    assert "only the dataset's own files" in failure(score_masks, masks=loops / "masks", **given)
 
 
 @pytest.mark.parametrize("shape", [(32, 40), (32, 40, 1), (32, 1, 40), (32, 40, 1, 2)])

@@ -33,9 +33,18 @@ def is_frame_link(path: Path) -> bool:
     return (path.parent.parent / INDEX).is_file()
 
 
+def linked_file(path: Path) -> Path:
+    """The file that a link stands for a frame of. Any other path is its own."""
+    return Path(json.loads((path.parents[1] / INDEX).read_bytes())[0]) if is_frame_link(path) else path
+
+
+def linked_frame(link: Path) -> int:
+    return int(link.read_text().split()[0])
+
+
 def read_linked(link: Path, as_mask: bool, read: Callable[..., Scan]) -> Scan:
     """The frame. Its scan is `read` once for all of its links, and each frame is let go as it is handed out."""
-    frame, waiting = int(link.read_text().split()[0]), _waiting(link.parents[1], as_mask)
+    frame, waiting = linked_frame(link), _waiting(link.parents[1], as_mask)
     with waiting.lock:
         if frame not in waiting.frames:
             source, frames = json.loads((link.parents[1] / INDEX).read_bytes())

@@ -122,6 +122,9 @@ def _merged(parts: Sequence[Structure]) -> Structure:
         name=None,
         centre=np.average([part.centre for part in parts], 0, sizes).tolist(),
         thickness=(1 / np.average(np.reciprocal([part.thickness for part in parts]), 0, sizes)).tolist(),
+        small_side=float(np.quantile(sizes, 0.25) ** (1 / len(parts[0].centre)))
+        if len(parts) > 1
+        else parts[0].small_side,
         voxels=int(sizes.sum()),
         piece=max(part.piece for part in parts),
         enclosed=sum(part.enclosed for part in parts),
@@ -129,4 +132,5 @@ def _merged(parts: Sequence[Structure]) -> Structure:
 
 
 def _thickened(part: Structure) -> Structure:
-    return part.model_copy(update={"thickness": np.maximum(part.thickness, np.median(part.thickness)).tolist()})
+    thickness = np.maximum(part.thickness, np.median(part.thickness)).tolist()
+    return part.model_copy(update={"thickness": thickness, "small_side": None})
