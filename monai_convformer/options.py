@@ -24,7 +24,7 @@ from monai_convformer.utils.validation import Checked, checked
 
 MODEL = "a run's folder, a shipped model such as isic2017 or acdc, an archive, or hf:OWNER/NAME"
 DATASET = "a folder of images and masks, a datalist or a CSV"
-INPUT = "files, DICOM series or folders of them"
+INPUT = "files, DICOM series, folders of them, or a CSV file or datalist"
 PIXEL_SPACING = "of pictures, in mm: one number, or those between rows and between columns; by default the task's"
 MIRROR = "also predict the mirror images, on the axes that training mirrored; slower"
 
@@ -197,6 +197,7 @@ class PredictOptions(LoadOptions):
     uncertainty: bool = option("also write a map of the model's uncertainty", False)
     slicer: bool = option("also write a .seg.nrrd with names and colours, for 3D Slicer", False)
     dicom_seg: bool = option("also write a DICOM SEG for each DICOM series", False)
+    rtstruct: bool = option("also write an RT Structure Set for each DICOM series", False)
     overwrite: bool = option("replace masks in --output_dir that another model or other settings made", False)
 
 

@@ -22,7 +22,9 @@ def save_attention(**typed: Any) -> None:
         Predictor.load(model=options.model, device=options.device, any_scan=True),
         OutputFolder(options.output_dir),
     )
-    for item in find_inputs(options.input, channels=model.task.channels, exclude=folder.path):
+    for item in find_inputs(
+        options.input, channels=model.task.channels, words=model.task.channel_names, exclude=folder.path
+    ):
         if not folder.wrote(item.images[0]):
             picture, name = attention_picture(model, item.images, options.point), f"{item.name}_attention.png"
             source = digest(str(item.images[0].resolve())), content_digest(item.images)

@@ -17,6 +17,7 @@ from monai_convformer.data.files.sources import Source
 from monai_convformer.data.files.values import count_values
 from monai_convformer.data.grid import Axes
 from monai_convformer.data.layouts import Case
+from monai_convformer.data.layouts.causes import each_cause_once
 from monai_convformer.data.likeness import sketch
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.scatter import small_piece_side
@@ -116,7 +117,7 @@ def survey(cases: Sequence[Case], cache_dir: Path, fill: bool = False) -> tuple[
         return case.name, facts
 
     found, problems = map_cases(named_facts, cases, "Reading")
-    return dict(found), problems
+    return dict(found), each_cause_once(problems)
 
 
 def _facts(scan: Scan, labels: Labels, masks: str, fill: bool) -> Facts:

@@ -10,6 +10,7 @@ from typing import Any
 from monai_convformer.data.frame_cases import with_frames_as_cases
 from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.layouts import Case, Listing, find_dataset
+from monai_convformer.data.layouts.guess import with_saved_guess
 from monai_convformer.data.layouts.records import Fold
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.phantom import write_phantom
@@ -53,7 +54,7 @@ def list_dataset(options: DatasetOptions) -> Listing:
     listing = with_frames_as_cases(listing, options.cache)
     for note in listing.notes:
         logger.info(note)
-    return listing
+    return with_saved_guess(listing, options.cache)
 
 
 def as_data(case: Case, labels_key: str = "label") -> dict[str, Any]:

@@ -1,3 +1,4 @@
+import json
 import unicodedata
 from pathlib import PurePosixPath
 
@@ -5,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monai_convformer.data.channels import in_order, usual_channel_names
 from monai_convformer.data.inputs import Input, find_inputs
 from monai_convformer.data.layouts import find_dataset
 from monai_convformer.utils.errors import UserError
@@ -31,6 +33,12 @@ def names(*args, **options):
         ("a.png a_mask.png a_mask_1.png eye_mask.png", "a eye_mask"),
         ("images/a.png masks/a.png", "images/a"),
         ("a_0000.nii a_0001.nii", "a_0000 a_0001"),
+        ("a_0000.nii b_0001_0000.nii b_0002_0000.nii", "a b_0001 b_0002"),
+        ("images/a.png images/a_seg.png masks/a.png masks/a_seg.png", "images/a images/a_seg"),
+        ("Tissue_Images/a.png Binary_masks/a.png", "Tissue_Images/a"),
+        ("JPEGImages/a.jpg SegmentationClass/a.png SegmentationObject/a.png", "JPEGImages/a"),
+        ("a_json/img.png a_json/label.png a_json/label_viz.png a_json/label_names.txt", "a_json/img"),
+        ("sub-1/anat/sub-1_T1w.nii derivatives/labels/sub-1/anat/sub-1_dseg.nii", "sub-1/anat/sub-1_T1w"),
     ],
 )
 def test_a_folder(tmp_path, files, expected):
@@ -80,6 +88,36 @@ def test_channels_are_grouped_as_in_training(tmp_path, files, expected):
     found = find_inputs(tmp_path, channels=2)
     assert [item.images for item in found] == [case.images for case in find_dataset(tmp_path).cases]
     assert [item.name for item in found] == expected.split()
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "expected"),
+    [
+        ("{}_pre.nii", "{}_post.nii", "c_1 c_2"),
+        ("{}_2.nii", "{}_1.nii", "c_1 c_2"),
+        ("{}/venous.nii", "{}/arterial.nii", "c_1 c_2"),
+        ("{}/{}_t2.nii", "{}/{}_adc.nii", "c_1/c_1 c_2/c_2"),
+        ("pre/{}_pre.nii", "post/{}_post.nii", "pre/c_1 pre/c_2"),
+        ("{}/dwi/sub-{}_adc.nii", "{}/anat/sub-{}_FLAIR.nii", "c_1/dwi/sub-c_1 c_2/dwi/sub-c_2"),
+    ],
+)
+def test_a_lists_channels_are_found_again_in_the_list_and_in_its_folder(tmp_path, first, second, expected):
+    rows = [[first.format(case, case), second.format(case, case), f"../{case}.nii"] for case in ("c_1", "c_2")]
+    touch(root := tmp_path / "scans", [name for row in rows for name in row])
+    touch(root, [row[0].replace("_t2", "_dwi") for row in rows])  # a modality that was not listed
+    (root / "cases.csv").write_text("\n".join(map(",".join, [["image_1", "image_2", "label"], *rows])))
+    (root / "new.csv").write_text("\n".join(";".join(row[:2]) for row in [["image_1", "image_2"], *rows]))
+    (root / "list.json").write_text(json.dumps({"test": [{"image": row[:2]} for row in rows]}))
+    images = [case.images for case in find_dataset(root / "cases.csv").cases]
+    words = usual_channel_names(images)
+    for place in (".", "cases.csv", "new.csv", "list.json"):
+        assert [item.images for item in find_inputs(root / place, channels=2, words=words)] == images
+    assert names(root, channels=2, words=words) == expected.split()
+    assert in_order(images[0][::-1], words) == [*images[0]]
+
+
+def test_words_that_differ_from_case_to_case_name_no_channels(tmp_path):
+    assert usual_channel_names([touch(tmp_path, "a/s1.nii a/s2.nii"), touch(tmp_path, "b/s2.nii b/s1.nii")]) == ()
 
 
 def test_one_patients_folder_or_files_are_one_scan(tmp_path):

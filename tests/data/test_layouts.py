@@ -260,7 +260,8 @@ def test_missing_files_never_shift_the_pairs(tmp_path_factory, present, patterns
     listing = find_dataset(root)
     whole = {name: tuple(p.format(name) for p in patterns) for name, has in present.items() if has == "both"}
     assert {case.name: files(case, root) for case in listing.cases} == whole
-    assert len(listing.problems) == len(present) - len(whole)
+    assert all(name in " ".join(listing.problems) for name in present.keys() - whole)
+    assert bool(listing.problems) == (len(whole) < len(present))
 
 
 def labelled(root, stems):

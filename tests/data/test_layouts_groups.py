@@ -81,7 +81,7 @@ def test_a_given_split_that_deals_out_slices_is_refused_and_one_of_classes_is_no
         ]
         return labelled(tmp_path / folder, " ".join(stems)).problems
 
-    assert len(dealt("slices", "liver_{0}_slice_{1}")) == 6 and not dealt("classes", "{2}_{1}")
+    assert "same holds for 5 more" in dealt("slices", "liver_{0}_slice_{1}")[0] and not dealt("classes", "{2}_{1}")
 
 
 def listed(root, header, *cells):

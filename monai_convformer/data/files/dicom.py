@@ -26,7 +26,7 @@ def read_dicom(path: Path) -> Scan:
     headers = _headers(path)
     first = next(iter(headers.values()))
     if not _is_image(first):
-        raise UserError(f"{path}: is DICOM, but not an image. Export a segmentation as NIfTI or .seg.nrrd.")
+        raise UserError(f"{path}: is DICOM, but not an image. Give the series that it belongs to.")
     count, samples = sum(map(frame_count, headers.values())), first.get("SamplesPerPixel", 1)
     if count == 1:
         check_size((first.Columns, first.Rows), MAX_PIXELS, path)

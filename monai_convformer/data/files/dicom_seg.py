@@ -1,6 +1,5 @@
 """Writing a DICOM Segmentation object that refers to the images that it was made from."""
 
-import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,21 +10,14 @@ from pydicom import Dataset
 from pydicom.sr.coding import Code
 
 from monai_convformer import __version__
-from monai_convformer.data.files.dicom import source_images
 from monai_convformer.data.files.dicom_frames import frame_count, placed_frame
+from monai_convformer.data.files.dicom_sources import complete, long_string, source_slices
 from monai_convformer.data.files.quiet import quiet
 from monai_convformer.data.files.scan import Scan
 from monai_convformer.utils.errors import UserError
 
-logger = logging.getLogger(__name__)
-
 _TISSUE = Code("85756007", "SCT", "Tissue")  # what 3D Slicer gives a segment of which only the name is known
 _AI = Code("123110", "DCM", "Artificial Intelligence")
-# A segmentation must have these, if only empty, and anonymisers remove them.
-_MAY_BE_EMPTY = (
-    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
-    *("AccessionNumber", "StudyID", "StudyDate", "StudyTime", "ReferringPhysicianName"),
-)
 
 
 @quiet()
@@ -38,15 +30,12 @@ def save_dicom_seg(
     regions: Sequence[Sequence[int]] = (),
 ) -> None:
     """A binary SEG of a class map on a DICOM image. `names` are of classes 1 to N, or else of those in `regions`."""
-    sources, order = source_images(image.source)
-    if image.frames > 1 or len(order) != sum(map(frame_count, sources)):
-        raise UserError(f"{image.source}: has several frames in time, which get no DICOM SEG. Leave out --dicom_seg.")
-    planes = np.rint(image.slice_positions or range(len(order))).astype(int)
-    frames = classes[None] if image.is_picture else classes.T[planes[np.argsort(order)]]
+    sources, planes = source_slices(image, "DICOM SEG", "--dicom_seg")
+    frames = classes[None] if image.is_picture else classes.T[planes]
     if regions:
         frames = np.stack([np.isin(frames, region) for region in regions], axis=-1)
     _place_spect(sources[0])
-    _complete(sources, image)
+    complete(sources, image, "DICOM SEG")
     try:
         segmentation = hd.seg.Segmentation(
             sources,
@@ -86,29 +75,10 @@ def _place_spect(header: Dataset) -> None:
     header.SharedFunctionalGroupsSequence = [shared]
 
 
-def _complete(sources: Sequence[Dataset], image: Scan) -> None:
-    """Give the headers, in memory, what a segmentation takes from them and they lack."""
-    first = sources[0]
-    needed = ["StudyInstanceUID", "SeriesInstanceUID"]
-    needed += ["FrameOfReferenceUID"] if not image.is_picture or "ImagePositionPatient" in first else []
-    if invented := {keyword: hd.UID() for keyword in needed if not first.get(keyword)}:
-        logger.warning(f"{image.source}: has no {', '.join(invented)}, so a viewer may not link the DICOM SEG to it.")
-    for header in sources:
-        for keyword, value in (invented | {name: "" for name in _MAY_BE_EMPTY if name not in header}).items():
-            setattr(header, keyword, value)
-        header.SOPClassUID = header.get("SOPClassUID") or header.file_meta.MediaStorageSOPClassUID
-        header.SOPInstanceUID = header.get("SOPInstanceUID") or header.file_meta.MediaStorageSOPInstanceUID
-        if len(image.shape) == 3:  # viewers rebuild the volume from this, which scanners often state wrongly
-            header.SpacingBetweenSlices = round(image.voxel_size / (image.spacing[0] * image.spacing[1]), 6)
-            header.SliceThickness = header.get("SliceThickness") or header.SpacingBetweenSlices
-        elif header.get("PixelSpacing"):  # a projection has no thickness, but a SEG's pixel measures must state one
-            header.SliceThickness = header.get("SliceThickness") or 1
-
-
 def _segment(number: int, name: str, colour: Sequence[int]) -> hd.seg.SegmentDescription:
     return hd.seg.SegmentDescription(
         number,
-        re.sub(r"[\\\x00-\x1f]", " ", name).encode()[:64].decode(errors="ignore"),  # what a long string may hold
+        long_string(name),
         _TISSUE,
         _TISSUE,
         hd.seg.SegmentAlgorithmTypeValues.AUTOMATIC,

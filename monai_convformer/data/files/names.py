@@ -13,6 +13,9 @@ MGH = (".mgz", ".mgh")
 TIFF = (".tif", ".tiff")
 PICTURE = (".png", ".jpg", ".jpeg", *TIFF, ".bmp", ".gif", ".webp", ".ppm", ".pgm", ".pbm", ".pnm")
 DICOM = (".dcm", ".dicom", ".ima")
+_STORAGE_CLASS = re.compile(rb"1\.2\.840\.10008\.5\.1\.4\.1\.1\.([\d.]+)")
+# By the end of the class's UID. The others are doses, plans, registrations, reports, presentation states and documents.
+_OBJECTS = {"RTSTRUCT": rb"481\.3", "SEG": rb"66\.[47]", "OTHER": rb"(481\.(?!1$|2[34]$)|66|88\.|11\.|104\.).*"}
 SUFFIXES = NIFTI + NRRD + META + PAIR_HEADER + PAIR_DATA + MGH + PICTURE + DICOM
 
 
@@ -63,6 +66,16 @@ def is_dicom_file(path: str | Path) -> bool:
             return file.read(132)[128:] == b"DICM"
     except OSError:
         return False
+
+
+def dicom_object(path: Path) -> str | None:
+    """RTSTRUCT, SEG or OTHER for a DICOM file that is no image, by a look that is quick enough for every slice."""
+    try:
+        with path.open("rb") as file:
+            found = _STORAGE_CLASS.search(file.read(1024)) if suffix_of(path) in ("", *DICOM) else None
+    except OSError:
+        return None
+    return next((kind for kind, ending in _OBJECTS.items() if found and re.fullmatch(ending, found[1])), None)
 
 
 def dicom_files(folder: Path) -> Iterator[Path]:

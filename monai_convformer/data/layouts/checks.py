@@ -7,6 +7,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from monai_convformer.data.files import is_dicom_file
+from monai_convformer.data.files.sources import Source
 from monai_convformer.data.layouts.pairing import grouped
 from monai_convformer.data.layouts.records import Case, Findings
 
@@ -25,9 +27,13 @@ def uniquely_named(cases: Sequence[Case]) -> list[Case]:
 def check_cases(cases: Sequence[Case], modalities: Sequence[str], findings: Findings) -> None:
     findings.problems += _shared(cases, findings)
     findings.problems += _odd_channel_counts(cases, modalities, findings)
-    if several := [case for case in cases if len(case.labels) > 1 and isinstance(case.labels[1], Path)]:
+    if several := [case for case in cases if sum(map(_is_plain_mask, case.labels)) > 1]:
         example = findings.show(*several[0].labels)
         findings.notes.append(f"Numbered masks are joined into one label in {len(several)} of the cases: {example}.")
+
+
+def _is_plain_mask(label: Source) -> bool:
+    return isinstance(label, Path) and not is_dicom_file(label)
 
 
 def _apart(namesakes: Sequence[Case]) -> list[str]:

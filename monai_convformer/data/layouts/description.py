@@ -1,12 +1,16 @@
 """What the JSON file of a Decathlon, nnU-Net or MONAI dataset says about its labels and channels."""
 
 import json
+import os
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from monai_convformer.utils.errors import UserError
+
+DESCRIPTION = "dataset.json"
 
 
 def read_text(path: Path) -> str:
@@ -16,6 +20,17 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: 'CSV UTF-8').") from error
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+
+
+def listed_path(text: str, folder: Path) -> Path:
+    """The list may come from another system: Windows writes backslashes, and macOS spells accents its own way."""
+    path = os.path.normpath(folder / text.replace("\\", "/"))
+    spellings = [Path(path), *(Path(unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))]
+    return next(filter(exists, spellings), spellings[0])
+
+
+def exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a cell too long to be a name)
 
 
 def read_description(path: Path) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
@@ -32,6 +32,7 @@ class Entry:
     stem: str
     is_mask: bool
     in_mask_folder: bool
+    in_image_folder: bool
     split: Side | None
     folders: tuple[str, ...]  # as spelled, without those that only give a role or a split
     place: Key  # the split and the folders, without the words that differ between an image and its mask
@@ -77,7 +78,13 @@ def describe(paths: Sequence[Path], root: Path) -> list[Entry]:
     wrapping = [names[0] for names in takewhile(lambda names: len(set(names)) == 1, zip(*parents, strict=False))]
     sides = [folder.split for folder in map(_folder, wrapping) if folder.split == "train" or not folder.rest]
     split = next(filter(None, reversed(sides)), None)
-    return [_entry(path, parent[len(wrapping) :], split) for path, parent in zip(paths, parents, strict=True)]
+    entries = [_entry(path, parent[len(wrapping) :], split) for path, parent in zip(paths, parents, strict=True)]
+    # Where the masks have a folder of their own, what is in the images' folder is an image, whatever it is called.
+    apart = {entry.split for entry in entries if entry.in_mask_folder and not entry.in_image_folder}
+    return [
+        replace(entry, is_mask=False, in_mask_folder=False) if entry.in_image_folder and entry.split in apart else entry
+        for entry in entries
+    ]
 
 
 def side_of(name: str) -> Side | None:
@@ -128,4 +135,5 @@ def _entry(path: Path, parents: Sequence[str], split: Side | None) -> Entry:
     is_mask = bool(role or (_MASK.search(stem) and (role is None or _ENDS_AS_MASK.search(stem))))
     named = [f for f in folders if f.rest and (f.name[-1].isdigit() or (f.is_mask is None and f.split is None))]
     place = tuple(filter(None, (split, *(folder.rest for folder in folders))))
-    return Entry(path, stem, is_mask, bool(role), split, tuple(folder.name for folder in named), place)
+    among_images = any(f.is_mask is False and not f.rest for f in folders) or (role is False and not named)
+    return Entry(path, stem, is_mask, bool(role), among_images, split, tuple(folder.name for folder in named), place)

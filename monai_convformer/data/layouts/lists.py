@@ -4,7 +4,7 @@ import csv
 import io
 import os
 import re
-import unicodedata
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -13,14 +13,15 @@ from pathlib import Path
 from typing import Any
 
 from monai_convformer.data.files import is_image_file, split_suffix
-from monai_convformer.data.layouts.description import identified_cases, read_text
+from monai_convformer.data.layouts.description import exists, identified_cases, listed_path, read_text
 from monai_convformer.data.layouts.entries import Entry, describe
 from monai_convformer.data.layouts.pairing import as_case, grouped, joinable
 from monai_convformer.data.layouts.predicted import own_outputs
 from monai_convformer.data.layouts.records import Case, Findings, Side
 from monai_convformer.data.layouts.series import MANY
 from monai_convformer.data.layouts.structures import is_structure, without_mask_words
-from monai_convformer.data.layouts.words import IMAGE, MASK, MODALITY, SIDES, spaced, whole
+from monai_convformer.data.layouts.tools import coco
+from monai_convformer.data.layouts.words import FIELD_OF_VIEW, IMAGE, MASK, MODALITY, SIDES, spaced, whole
 from monai_convformer.utils.errors import UserError
 
 Fields = Sequence[tuple[str, Any]]  # a case's values, each with the name of its column or key
@@ -39,7 +40,7 @@ _PATIENT_COLUMNS = {
 # A group column with fewer values than this is more likely control and tumour than people.
 _MANY_GROUPS = 10
 _COLUMNS = {
-    "label": rf"(?:\w+ )?(?:{MASK}){_PATH}(?: ?\d+)?",
+    "label": rf"(?:\w+ )?(?:{MASK}|rt ?struct){_PATH}(?: ?\d+)?",
     "image": rf"(?:(?:{MODALITY}) )?(?:{IMAGE}|{MODALITY}|input|channel){_PATH}(?: ?\d+| (?:{MODALITY}))?",
     "split": r"split|set|subset|partition",
     "fold": rf"(?:k ?|cv ?|val(?:idation)? )?fold(?:{_NUMBER}| ?index| ?idx)?",
@@ -74,7 +75,7 @@ def json_rows(description: Mapping[str, Any], path: Path, findings: Findings) ->
     return _rows(listed, path.parent, findings)
 
 
-def csv_rows(path: Path, findings: Findings) -> list[Row]:
+def csv_rows(path: Path, findings: Findings, labelled: bool = True) -> list[Row]:
     """The rows under the first line that names an image and a label column, which also settles the delimiter."""
     text = read_text(path)
     for delimiter in ",;\t|":
@@ -83,11 +84,12 @@ def csv_rows(path: Path, findings: Findings) -> list[Row]:
             lines = [(reader.line_num, cells) for cells in reader]
         except csv.Error as error:
             raise UserError(f"{path}, line {reader.line_num}: {error}.") from error
-        if (start := _header_index([cells for _, cells in lines])) is not None:
+        if (start := _header_index([cells for _, cells in lines], labelled)) is not None:
             header, lines = lines[start][1], lines[start + 1 :]
             break
     else:
-        raise UserError(f"{path} needs a header line with the columns 'image' and 'label' (optional: split, patient).")
+        columns = "columns 'image' and 'label' (optional: split, patient)" if labelled else "column 'image'"
+        raise UserError(f"{path} needs a header line with the {columns}.")
     names = _without_descriptive_columns(header, [cells for _, cells in lines if cells != header])
     listed: list[tuple[str, Fields, Side | None]] = []
     for number, cells in lines:
@@ -99,10 +101,10 @@ def csv_rows(path: Path, findings: Findings) -> list[Row]:
     return _rows(listed, path.parent, findings)
 
 
-def _header_index(lines: Sequence[list[str]]) -> int | None:
+def _header_index(lines: Sequence[list[str]], labelled: bool) -> int | None:
     """The first line that names an image and a label column or, as structures have any name, an image and another."""
     kinds = [{_column(cell) for cell in cells if cell.strip()} for cells in lines[:_HEADER_WITHIN]]
-    wanted = ({"image", "label"}, {"image", None})
+    wanted: list[set[str | None]] = [{"image", "label"}, {"image", None} if labelled else {"image"}]
     return next((index for needed in wanted for index, found in enumerate(kinds) if needed <= found), None)
 
 
@@ -141,6 +143,7 @@ def listed_cases(rows: Sequence[Row], findings: Findings) -> list[Case]:
         )
     # Apart, so that the folders between the images and masks that lie elsewhere stay out of the names.
     entries = _described([p for row in rows for p in row.labels]) | _described([p for row in rows for p in row.images])
+    is_coco = set(filter(coco.is_coco, {path for row in rows for path in row.labels}))
     cases = []
     for first, *repeats in grouped(rows, lambda row: row.images).values():
         images = [entries[path] for path in first.images]
@@ -152,7 +155,8 @@ def listed_cases(rows: Sequence[Row], findings: Findings) -> list[Case]:
             findings.problems.append(f"{findings.show(*first.images)} is listed more than once ({places}). Keep one.")
         elif joinable(images[0], masks, findings):
             case = as_case(images, masks, as_channels=len(images) > 1 or images[0].channel[1] == "0000")
-            cases.append(replace(case, split=split, group=group, fold=first.fold))
+            labels = (coco.entry_for(Path(one), case.images[0]) if one in is_coco else one for one in case.labels)
+            cases.append(replace(case, labels=tuple(labels), split=split, group=group, fold=first.fold))
     return cases
 
 
@@ -194,13 +198,15 @@ def _without_descriptive_columns(header: list[str], lines: Sequence[list[str]]) 
 @lru_cache(maxsize=256)
 def _column(name: str) -> str | None:
     words = re.sub(r"[\W_]+", " ", spaced(name)).strip().lower()
+    if FIELD_OF_VIEW.search(words):
+        return "field of view"
     return next((kind for kind, pattern in _COLUMNS.items() if re.fullmatch(pattern, words)), None)
 
 
 def _row(
     where: str, fields: Fields, split: Side | None, structures: Mapping[str, str], folder: Path, findings: Findings
 ) -> Iterator[Row]:
-    values: dict[str | None, list[str]] = {kind: [] for kind in _COLUMNS}
+    values: dict[str | None, list[str]] = defaultdict(list)
     masks: list[tuple[str, str]] = []
     for name, value in fields:
         if name in structures or _column(name) == "label":
@@ -229,28 +235,17 @@ def _row(
         yield Row(where, images, labels, split, ids, own_fold, tuple(structure for _, structure in masks))
 
 
-def listed_path(text: str, folder: Path) -> Path:
-    """The list may come from another system: Windows writes backslashes, and macOS spells accents its own way."""
-    path = os.path.normpath(folder / text.replace("\\", "/"))
-    spellings = [Path(path), *(Path(unicodedata.normalize(form, path)) for form in ("NFC", "NFD"))]
-    return next(filter(_exists, spellings), spellings[0])
-
-
 def _channel_files(path: Path) -> list[Path]:
     """nnU-Net v1 lists case.nii.gz for the files case_0000.nii.gz, case_0001.nii.gz, ..."""
-    if _exists(path):
+    if exists(path):
         return [path]
     stem = split_suffix(path.name)[0]
     numbered = (path.with_name(f"{stem}_{number:04}{path.name[len(stem) :]}") for number in count())
-    return list(takewhile(_exists, numbered)) or [path]
-
-
-def _exists(path: Path) -> bool:
-    return os.path.exists(path)  # noqa: PTH110 (Path.exists raises on a cell too long to be a name)
+    return list(takewhile(exists, numbered)) or [path]
 
 
 def _is_complete(row: Row, findings: Findings) -> bool:
-    faults = [f"{findings.show(path)} does not exist" for path in (*row.images, *row.labels) if not _exists(path)]
+    faults = [f"{findings.show(path)} does not exist" for path in (*row.images, *row.labels) if not exists(path)]
     if not row.labels:
         faults.append(f"{findings.show(row.images[0])} has no label")
     faults += [f"{findings.show(path)} is both image and label" for path in row.labels if path in row.images]

@@ -1,12 +1,12 @@
 """Pairing images with masks by their keys, never by their order."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from monai_convformer.data.files.sources import Annotation
 from monai_convformer.data.layouts.entries import Entry, Key, Match, joined, pieces
-from monai_convformer.data.layouts.records import Case, Findings
+from monai_convformer.data.layouts.records import Case, Findings, Side
 from monai_convformer.data.layouts.structures import match_structures
 from monai_convformer.data.layouts.words import folded, whole
 
@@ -47,7 +47,9 @@ def match_masks(entries: Sequence[Entry]) -> dict[Entry, Match | None]:
         keys = [joined(mask.place, names) for names in (own, first, ("_".join(own),), ("-".join(own),))]
         for key in keys:
             if key in by_key:
-                return Match(tuple(by_key[key]))
+                # `a` and `a_seg` are two images where both have a namesake among the masks.
+                namesakes = [image for image in by_key[key] if folded(image.stem) == folded(mask.stem)]
+                return Match(tuple(namesakes or by_key[key]))
             if key in channels:
                 return Match(tuple(channels[key]), as_channels=True)
         found = by_place.get(mask.place) if mask.key == mask.place else None  # a bare label.nii.gz
@@ -64,9 +66,8 @@ def match_masks(entries: Sequence[Entry]) -> dict[Entry, Match | None]:
     return matches | match_structures([mask for mask in masks if not matches[mask]], scans)
 
 
-def pair(entries: Sequence[Entry], findings: Findings) -> list[Case]:
-    """The cases that pair beyond doubt. Every other file is named in a problem or counted in a note."""
-    matches = match_masks(entries)
+def pair(matches: Mapping[Entry, Match | None], findings: Findings) -> list[Case]:
+    """The cases that pair beyond doubt. Every other mask is named in a problem."""
     cases: dict[Match, Case] = {}
     for match, masks in grouped(matches, lambda mask: matches[mask]).items():
         if match is None:
@@ -83,7 +84,6 @@ def pair(entries: Sequence[Entry], findings: Findings) -> list[Case]:
             named = [(mask, found.structure) for mask in masks if (found := matches[mask])]
             if joinable(match.images[0], named, findings):
                 cases[match] = as_case(match.images, named, match.as_channels)
-    _check_unpaired(entries, matches, findings)
     return [cases[match] for match in _with_the_usual_channels(list(cases), findings)]
 
 
@@ -128,13 +128,11 @@ def _with_the_usual_channels(matches: list[Match], findings: Findings) -> list[M
     return [match for match, own in zip(matches, endings, strict=True) if own == usual]
 
 
-def _check_unpaired(entries: Sequence[Entry], matches: dict[Entry, Match | None], findings: Findings) -> None:
-    paired = {image for match in set(matches.values()) if match for image in match.images}
-    labelled = {None, "train"} | {entry.split for entry in (*matches, *paired)}
+def check_unpaired(images: Sequence[Entry], labelled: Iterable[Side | None], findings: Findings) -> None:
+    """Name each of the `images`, which have no mask, in a problem or a note. The `labelled` splits have masks."""
+    labelled = {None, "train", *labelled}
     held_back, extras = [], []
-    for image in entries:
-        if image.is_mask or image in paired:
-            continue
+    for image in images:
         if image.split not in labelled:
             held_back.append(image.path)
         elif _NEVER_LABELLED.search(" ".join(image.key)):

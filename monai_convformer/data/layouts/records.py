@@ -53,6 +53,8 @@ class Listing:
     folds: Folds = field(default_factory=Folds)
     regions: dict[str, tuple[int, ...]] = field(default_factory=dict)  # each structure's stored values, if any has many
     ignore: tuple[int, ...] = ()  # the stored values of voxels that nobody labelled
+    value_names: dict[int, str] = field(default_factory=dict)  # unlike `label_names`, only for the values that occur
+    guess: tuple[dict[str, str], ...] = ()  # where the pairs are in doubt, the rows of a CSV file with the likeliest
 
 
 @dataclass

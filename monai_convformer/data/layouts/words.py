@@ -34,6 +34,7 @@ def whole(words: str) -> re.Pattern[str]:
 
 
 SIDE = whole("|".join(SIDES))
+FIELD_OF_VIEW = whole(r"fovs?|field[ _-]?of[ _-]?views?")
 
 
 def spaced(name: str) -> str:
@@ -44,3 +45,8 @@ def spaced(name: str) -> str:
 def folded(name: str) -> str:
     """One spelling for all the names that Windows or macOS take for the same file."""
     return unicodedata.normalize("NFC", name).casefold()
+
+
+def tokens(name: str) -> tuple[str, ...]:
+    """Its words and numbers: `im`, `7` and `ah` for `Im007.ah`."""
+    return tuple(word.lstrip("0") or "0" for word in re.findall(r"[^\W\d_]+|\d+", folded(spaced(name))))

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from monai_convformer.data.channels import channel_names
+from monai_convformer.data.channels import usual_channel_names
 from monai_convformer.data.layouts import Listing
 from monai_convformer.data.planning import content, geometry, meaning
 from monai_convformer.data.planning.content import most, nearly_all
@@ -36,7 +36,7 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
         raise UserError(f"{listing.root}: every training mask is empty, so there is nothing to learn.")
 
     task.setdefault("channels", most([case.channels for case in facts]))
-    names = most([channel_names(case.images) for case in listing.cases] or [()])
+    names = usual_channel_names([case.images for case in listing.cases])
     task.setdefault("channel_names", names if len(names) == task["channels"] else ())
     task.setdefault("oriented", image_dims == 3 and nearly_all([case.oriented for case in facts]))
     plan_intensity(task, facts, listing)

@@ -90,12 +90,20 @@ def _dicom_seg(path: Path, case: Case, task: Task) -> None:
     save_dicom_seg(path, case["mask"], case["scan"], *_segments(case["label_space"]))
 
 
+def _rtstruct(path: Path, case: Case, task: Task) -> None:
+    from monai_convformer.data.files.dicom_rtstruct import save_rtstruct  # pydicom loads on first use
+
+    names = case["label_space"].structures
+    save_rtstruct(path, (case["mask"] == index + 1 for index in range(len(names))), case["scan"], names, COLOURS[1:])
+
+
 EXTRAS = {  # by the option that asks for them
     "preview": Extra("previews", "_preview.jpg", "_preview.jpg", _preview, of_loops=True),
     "probabilities": Extra("probabilities", "_probabilities.npy", "_probabilities.nii.gz", _probabilities),
     "uncertainty": Extra("uncertainty", "_uncertainty.png", "_uncertainty.nii.gz", _uncertainty),
     "slicer": Extra("slicer", "", ".seg.nrrd", _slicer, "volumes"),
     "dicom_seg": Extra("dicom", ".seg.dcm", ".seg.dcm", _dicom_seg, "DICOM"),
+    "rtstruct": Extra("rtstruct", ".rtstruct.dcm", ".rtstruct.dcm", _rtstruct, "DICOM"),
 }
 
 

@@ -63,7 +63,9 @@ class MaskWriter:
 
     def _inputs(self) -> list[Input]:
         """What this or an earlier command wrote among the inputs does not become one, unless it is named."""
-        found = find_inputs(self.given, channels=self.task.channels, exclude=self.folder.path)
+        found = find_inputs(
+            self.given, channels=self.task.channels, words=self.task.channel_names, exclude=self.folder.path
+        )
         named = {path.resolve() for path in self.given}
         outputs = {path for path in written_by_us(item.images[0] for item in found) if path.resolve() not in named}
         if len(outputs) == len(found):
