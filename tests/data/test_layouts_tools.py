@@ -87,7 +87,10 @@ def test_itk_snap_names_the_values(tmp_path_factory, names):
     ]
     write(root / "mine.label", "\r\n".join(["####", "# ITK-SnAP Label Description File", *lines]))
     write(root / "README.txt", "1 2 3")
-    assert find_dataset(root).value_names == names
+    listing, first = find_dataset(root), min(names)
+    assert listing.value_names == names
+    planned = {"background": 0, f"label_{first}": first, "label_1000": 1000}
+    assert listing.named(planned) == {"background": 0, names[first]: first, "label_1000": 1000}
     write(root / "labels/other.txt", f'{min(names)} 0 0 0 1 1 1 "other"')
     assert "Give each structure one value" in find_dataset(root).problems[0]
 

@@ -115,5 +115,6 @@ def _contour(points: np.ndarray, place: Slice, reference: Dataset) -> Dataset:
 
 def _item(**attributes: Any) -> Dataset:
     item = Dataset()
-    item.update(attributes)
+    for keyword, value in attributes.items():
+        setattr(item, keyword, value)
     return item

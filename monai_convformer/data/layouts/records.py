@@ -1,5 +1,6 @@
 """What a dataset holds: its cases, and whatever is wrong with them."""
 
+from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -55,6 +56,15 @@ class Listing:
     ignore: tuple[int, ...] = ()  # the stored values of voxels that nobody labelled
     value_names: dict[int, str] = field(default_factory=dict)  # unlike `label_names`, only for the values that occur
     guess: tuple[dict[str, str], ...] = ()  # where the pairs are in doubt, the rows of a CSV file with the likeliest
+
+    def named(self, labels: dict[str, int]) -> dict[str, int]:
+        """Planned labels with `value_names` in place of the made-up names, where that keeps each name its own."""
+        made_up = {
+            name: v for name, v in labels.items() if v in self.value_names and name in ("foreground", f"label_{v}")
+        }
+        names = [self.value_names[value] if name in made_up else name for name, value in labels.items()]
+        uses = Counter(map(str.casefold, names))
+        return {new if uses[new.casefold()] == 1 else old: labels[old] for old, new in zip(labels, names, strict=True)}
 
 
 @dataclass

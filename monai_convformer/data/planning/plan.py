@@ -46,7 +46,7 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
     if any(case.structures for case in content.without_values(facts, {*strays, *aliases})):
         facts = content.without_values(facts, {*strays, *aliases})
     if "labels" not in task:
-        task["labels"] = content.label_values(facts, listing.label_names)
+        task["labels"] = listing.named(content.label_values(facts, listing.label_names))
         if content.spelled_two_ways(facts) and [*task["labels"].values()] == [0, 255]:
             task["label_aliases"] = {1: 255} | aliases
     refuse(content.label_conflicts(task["labels"], listing))

@@ -34,7 +34,7 @@ def rtstruct_structures(path: Path, image: Scan) -> Structures:
 
 def outlined(header: Dataset) -> list[tuple[str, list[Dataset]]]:
     """Each structure's name and closed contours. Points, lines and the couch are no structures."""
-    contours, stored = defaultdict(list), header.get_item("ROIContourSequence")
+    contours, stored = defaultdict[int, list[Dataset]](list), header.get_item("ROIContourSequence")
     if isinstance(stored, RawDataElement) and len(stored.value or b"") < stored.length:
         raise EOFError  # pydicom reads as much of it as there is
     for roi in header.ROIContourSequence:
