@@ -53,6 +53,11 @@ def test_a_mask_is_named_for_its_structure(tmp_path, image, mask):
     assert [item.images for item in find_inputs(tmp_path)] == [case.images for case in listing.cases]
 
 
+def test_a_combined_map_beside_the_structures_is_left_out(tmp_path):
+    drawn(touch(tmp_path, "p1/combined_labels.nii.gz"), "{}/ct.nii.gz", "{}/segmentations/{}.nii.gz")
+    assert structures(find_dataset(tmp_path)) == DRAWN
+
+
 def test_spellings_of_a_structure_are_one(tmp_path):
     names = ["a_Left Lung_mask", "a_liver_mask", "b_left_lung_mask", "c_left-lung_mask", "a", "b", "c"]
     found = structures(find_dataset(touch(tmp_path, *(f"{name}.png" for name in names))))

@@ -34,8 +34,8 @@ class _Branch:
         return True if all(_MASK.search(spaced(entry.stem)) for entry in self.files) else None
 
     @cached_property
-    def looks(self) -> set[bool | None]:
-        return {looks_like_mask(entry.path) for entry in spread([*self.files])}
+    def look_like_masks(self) -> bool:
+        return all(looks_like_mask(entry.path) for entry in spread([*self.files]))
 
     @cached_property
     def by_name(self) -> dict[Key, list[Entry]]:
@@ -94,8 +94,10 @@ def _pairs(branches: Sequence[_Branch]) -> Iterator[tuple[_Branch, _Branch, dict
     found = []
     for masks in branches if len(branches) <= _MOST_BRANCHES else ():
         others = (other for other in branches if other is not masks)
-        fits = [(images, pairs) for images in others if (pairs := _named_alike(masks, images)) and _are(masks, images)]
-        if len(fits) == 1 and (len(fits[0][1]) > 1 or _MASK.search(spaced(masks.name))):
+        least = 1 if _MASK.search(spaced(masks.name)) else 2
+        alike = ((images, _named_alike(masks, images)) for images in others)
+        fits = [(images, pairs) for images, pairs in alike if len(pairs) >= least and _are(masks, images)]
+        if len(fits) == 1:
             found.append((masks, *fits[0]))
     for masks, images, pairs in found:
         names = [without_mask_words(spaced(other.name)) for other, shared, _ in found if shared is images]
@@ -126,5 +128,5 @@ def _are(masks: _Branch, images: _Branch) -> bool:
     if masks.is_called_mask is False or (images.is_called_mask and not masks.is_called_mask):
         return False
     if masks.is_called_mask and not images.is_called_mask:
-        return images.is_called_mask is False or True not in images.looks
-    return masks.looks == {True} and images.looks == {False}
+        return images.is_called_mask is False or not images.look_like_masks
+    return masks.look_like_masks and not images.look_like_masks

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from monai_convformer.data.layouts.pairing import grouped
 
-_SHOWN_IN_FULL, _NAMED = 3, 8
+_SHOWN_IN_FULL, _NAMED = 3, 20
 _PARTICULAR = re.compile(r"\S*(?:[\d/\\]|\w\.\w)\S*")  # a word that is a number or a path
 
 

@@ -15,7 +15,7 @@ from monai_convformer.data.layouts.predicted import own_outputs
 from monai_convformer.data.layouts.records import Case, Findings, Side
 from monai_convformer.data.layouts.tools import DRAWINGS, EXPORTS, coco
 from monai_convformer.data.layouts.tools.claims import Claim, Pair
-from monai_convformer.data.layouts.tools.known import without_mmwhs_extras, without_second_observer
+from monai_convformer.data.layouts.tools.known import without_alternatives, without_mmwhs_extras
 from monai_convformer.data.layouts.unread import passed_over
 from monai_convformer.data.layouts.walk import Tree, list_tree
 from monai_convformer.data.layouts.words import MASK, whole
@@ -38,7 +38,7 @@ def folder_cases(tree: Tree, rows: Sequence[Row], findings: Findings) -> tuple[l
     if any(row.labels for row in rows):
         return _described_cases(entries, rows, findings), ()
 
-    entries = _with_named_splits(without_second_observer(entries, findings), findings)
+    entries = _with_named_splits(without_alternatives(entries, findings), findings)
     known, earlier = {entry.path: entry for entry in entries}, len(findings.problems)
     claim = Claim.of(reader(tree, findings) for reader in EXPORTS)
     entries, matches = _matched(_without(entries, claim.files), findings)
@@ -66,7 +66,7 @@ def images_of(tree: Tree) -> list[Path]:
     findings = Findings(tree.root)  # nothing that is wrong with the labels stands in a prediction's way
     claim = Claim.of(reader(tree, findings) for reader in EXPORTS)
     labels = claim.products - {image for pair in claim.pairs for image in pair.images}
-    entries = _without(without_second_observer(describe(tree.scans, tree.root), findings), claim.files)
+    entries = _without(without_alternatives(describe(tree.scans, tree.root), findings), claim.files)
     entries, matches = _matched(entries, findings)
     images = {entry.path for entry in entries if not matches.get(entry)} | (claim.files - labels)
     return [scan for scan in tree.scans if scan in images]

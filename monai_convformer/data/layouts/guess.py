@@ -76,7 +76,7 @@ def with_saved_guess(listing: Listing, folder: Path) -> Listing:
     with suppress(FileExistsError), path.open("xb") as file:
         file.write(content)
     advice = (
-        f"The likeliest {len(listing.guess)} pairs are listed in {path}. Check and correct a copy of it, and give that "
+        f"The likeliest pairs ({len(listing.guess)}) are in {path}. Check and correct a copy of it, and give that "
         "as --dataset_dir."
     )
     shown = MOST_SHOWN - 1

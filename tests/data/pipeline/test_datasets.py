@@ -206,6 +206,6 @@ def test_check_lists_every_problem_at_once(make, tmp_path, monkeypatch):
         main(["check", "--dataset_dir", str(root), "--cache_dir", str(tmp_path / "cache")])
     lines = str(refusal.value).splitlines()
     causes = {"images/c0": "", "labels/c1": "", "images/c2": "damaged"} | {name: f[1] for name, f in faults.items()}
-    assert len(lines) == len(causes)
+    assert len(lines) == len(causes) + 1  # and where the likeliest pairs are
     for name, cause in causes.items():
         assert any(f"{name}.nii.gz" in line and cause in line for line in lines), name

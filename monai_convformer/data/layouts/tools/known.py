@@ -24,9 +24,16 @@ def without_mmwhs_extras(entries: list[Entry], findings: Findings) -> list[Entry
     return entries
 
 
-def without_second_observer(entries: list[Entry], findings: Findings) -> list[Entry]:
-    """DRIVE's 2nd_manual is there to be compared with 1st_manual, as a model is."""
+def without_alternatives(entries: list[Entry], findings: Findings) -> list[Entry]:
+    """DRIVE's 2nd_manual is there to be compared with 1st_manual, and AbdomenAtlas has each label twice."""
     folders = {entry.path.parent for entry in entries}
     second = {folder.with_name("2nd_manual") for folder in folders if folder.name == "1st_manual"}
-    findings.left_out([entry.path for entry in entries if entry.path.parent in second], "the first observer's are used")
-    return [entry for entry in entries if entry.path.parent not in second]
+    others = [
+        entry.path
+        for entry in entries
+        if entry.path.parent in second
+        or (entry.stem == "combined_labels" and entry.path.with_name("segmentations") in folders)
+    ]
+    findings.left_out(others, "another folder has the labels that are used")
+    unused = set(others)
+    return [entry for entry in entries if entry.path not in unused]
