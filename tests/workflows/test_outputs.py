@@ -20,6 +20,7 @@ from monai_convformer.data.task import read_task
 from monai_convformer.workflows import attention
 from monai_convformer.workflows.infer.extras import sizes
 from monai_convformer.workflows.train.report import read_curves
+from tests.data.files.test_annotations import masks_of
 from tests.data.files.test_dicom import ct_slice
 from tests.workflows.support import at, call, contents, failure, read, terminate, write_dataset
 
@@ -117,13 +118,15 @@ def test_no_output_of_another_folder_becomes_an_input(predict, data):
 def test_a_dicom_series_gets_every_extra_on_its_grid(predict, volume_model, tmp_path):
     for index in range(5):
         ct_slice(tmp_path / f"ct/{index}.dcm", index, StudyInstanceUID="1.3", FrameOfReferenceUID="1.4")
-    wanted = dict.fromkeys(["probabilities", "uncertainty", "slicer", "dicom_seg"], True)
+    wanted = dict.fromkeys(["probabilities", "uncertainty", "slicer", "dicom_seg", "rtstruct"], True)
     out = predict(model=str(volume_model), input=str(tmp_path / "ct"), any_scan=True, **wanted)
     assert {"dicom/ct.seg.dcm", "slicer/ct.seg.nrrd", "previews/ct_preview.jpg"} < {*files(out)}
     mask, chances, doubt = map(nib.load, sorted(out.rglob("*.nii.gz")))
     for volume in (chances, doubt):
         np.testing.assert_array_equal(volume.affine, mask.affine)
     values, chances = np.asarray(mask.dataobj), chances.get_fdata()
+    outlined = masks_of(out / "rtstruct/ct.rtstruct.dcm", read_scan(tmp_path / "ct")).values()
+    assert values.any() and np.array_equal([*outlined], [values == 5, values == 9])
     np.testing.assert_allclose(chances.sum(-1), 1, atol=1e-4)
     chosen = np.take_along_axis(chances, np.searchsorted([0, 5, 9], values)[..., None], -1)[..., 0]
     np.testing.assert_allclose(chosen, chances.max(-1), atol=1e-4)

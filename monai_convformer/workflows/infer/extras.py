@@ -93,8 +93,9 @@ def _dicom_seg(path: Path, case: Case, task: Task) -> None:
 def _rtstruct(path: Path, case: Case, task: Task) -> None:
     from monai_convformer.data.files.dicom_rtstruct import save_rtstruct  # pydicom loads on first use
 
-    names = case["label_space"].structures
-    save_rtstruct(path, (case["mask"] == index + 1 for index in range(len(names))), case["scan"], names, COLOURS[1:])
+    space = case["label_space"]
+    masks = (np.isin(case["mask"], region) for region in space.regions)
+    save_rtstruct(path, masks, case["scan"], space.structures, COLOURS[1:])
 
 
 EXTRAS = {  # by the option that asks for them
