@@ -1,5 +1,6 @@
 """How strongly a prediction contradicts a label that its model never saw."""
 
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -11,22 +12,25 @@ class Contradiction(NamedTuple):
     predicted: int = 0
 
 
-def contradiction(probabilities: np.ndarray, label: np.ndarray) -> Contradiction:
-    """The largest product, over the foreground classes, of 1 - Dice and the model's confidence in its mask.
+def contradiction(probabilities: np.ndarray, label: np.ndarray, structures: Iterable[Sequence[int]]) -> Contradiction:
+    """The largest product, over the `structures`, of 1 - Dice and the model's confidence in its mask.
 
-    `probabilities` is (classes, *spatial), and `label` a class map.
+    `probabilities` is (classes, *spatial), and each structure lists its classes. `label` is a class map, in which any
+    higher number marks a voxel that was not labelled.
     """
-    mask, classes = probabilities.argmax(0), len(probabilities)
-    confusion = np.bincount((mask * classes + label).ravel(), minlength=classes**2).reshape(classes, classes)
-    agreed = confusion.diagonal().copy()
-    np.fill_diagonal(confusion, 0)
+    classes = len(probabilities)
+    if not (counted := label < classes).all():
+        probabilities, label = probabilities[:, counted], label[counted]
+    mask = probabilities.argmax(0)
+    confusion = np.bincount((mask * classes + label).ravel(), minlength=classes**2).reshape(classes, classes).T
     found = [Contradiction(0.0)]
-    for index in range(1, classes):
-        extra, missing = confusion[index], confusion[:, index]
-        if errors := extra.sum() + missing.sum():
-            strength = _confidence(probabilities[index], mask == index) * errors / (errors + 2 * agreed[index])
-            pair = (extra.argmax(), index) if extra.max() >= missing.max() else (index, missing.argmax())
-            found.append(Contradiction(float(strength), *map(int, pair)))
+    for structure in structures:
+        inside = np.isin(np.arange(classes), structure)
+        errors, agreed = confusion * (inside[:, None] != inside), confusion[inside][:, inside].sum()
+        if errors.any():
+            confidence = _confidence(probabilities[inside].sum(0), inside[mask])
+            strength = confidence * errors.sum() / (errors.sum() + 2 * agreed)
+            found.append(Contradiction(float(strength), *divmod(int(errors.argmax()), classes)))
     return max(found, key=lambda one: one.strength)
 
 

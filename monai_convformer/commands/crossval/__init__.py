@@ -4,6 +4,8 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock
+
 from monai_convformer.commands.crossval.folds import CrossValidation
 from monai_convformer.commands.crossval.scoring import score_folds
 from monai_convformer.commands.crossval.training import devices_for, train_folds
@@ -12,6 +14,8 @@ from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.calling import as_call
 
 logger = logging.getLogger(__name__)
+
+SCORING_LOCK = ".scoring.lock"
 
 
 def crossval(**typed: Any) -> Path:
@@ -24,6 +28,7 @@ def crossval(**typed: Any) -> Path:
         if left := folds.unfinished():
             logger.info(f"The scores follow once these folds are trained too: {', '.join(map(str, left))}.")
         else:
-            score_folds(folds)
+            with FileLock(folds.folder / SCORING_LOCK):  # jobs of one fold each tend to finish together
+                score_folds(folds)
             logger.info(f"As --model, {folds.folder} is the ensemble of its {len(folds.runs)} folds.")
     return folds.folder

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Mapping
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -58,9 +59,10 @@ class Suspects:
 
     def _measure(self, case: dict[str, Any]) -> None:
         if "error" not in case:
-            space, label = case["label_space"], case["grid"].classes_to_working(case["reference"])[0]
-            self.names = space.names
-            self.found[case["name"]] = contradiction(space.activate(case["logits"]).cpu().numpy(), label.numpy())
+            space, truth = case["label_space"], case["truth"]
+            label = case["grid"].classes_to_working(truth.classes[None])[0].numpy()
+            probabilities, drawn = space.activate(case["logits"]).cpu().numpy(), compress(space.regions, truth.known)
+            self.names, self.found[case["name"]] = space.names, contradiction(probabilities, label, drawn)
 
     def _rows(self, scores: Evaluation) -> list[dict[str, Any]]:
         """From the most contradicted."""
