@@ -13,7 +13,10 @@ if ! recipe | cmp -s - "$env/installed"; then
   echo "Installing MONAI Label into $env" >&2
   "$root/.venv/bin/python" -m venv --clear --without-pip "$env"
   # Its own packages come first, then the project's, so that there is one torch, and last the stand-in for torchvision.
-  printf '%s\n' "$(packages "$root/.venv")" "$root" "$parts" >"$(packages "$env")/project.pth"
+  # As site folders, whose own .pth files count: from Python 3.12, that of setuptools is what provides distutils.
+  for folder in "$(packages "$root/.venv")" "$root" "$parts"; do
+    "$root/.venv/bin/python" -c "import sys; print(f'import site; site.addsitedir({sys.argv[1]!a})')" "$folder"
+  done >"$(packages "$env")/project.pth"
   install=("$env/bin/python" -m pip install --quiet --no-compile --no-warn-conflicts --disable-pip-version-check)
   "${install[@]}" --requirement "$parts/requirements.txt"
   # Their own requirements would bring another torch, numpy 1, and a pydicom that they cannot import.

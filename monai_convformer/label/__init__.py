@@ -1,4 +1,4 @@
-"""Our MONAI Label app and its server. Only `app`, `server` and `serve` need MONAI Label installed."""
+"""Our MONAI Label app and its server. All but `uncertainty` need MONAI Label installed."""
 
 from monai_convformer.workflows import ForMonaiLabeld  # stored runs' configs name it here
 

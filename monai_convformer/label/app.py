@@ -19,12 +19,13 @@ from monailabel.transform.post import Restored
 from monailabel.utils.others.generic import name_to_device
 
 from monai_convformer import __version__
+from monai_convformer.label.guards import Guards, any_scan, served_bundle
 from monai_convformer.label.uncertainty import uncertainty
 from monai_convformer.trained.locations import WEIGHTS
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.utils.errors import UserError
 from monai_convformer.workflows import ForMonaiLabeld, Predictor
-from monai_convformer.workflows.train.rounds import ROUNDS, round_numbers
+from monai_convformer.workflows.train.round_status import ROUNDS, round_numbers
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +54,11 @@ class Segmentation(BundleInferTask):
         self.bundle, task = bundle, TrainedModel(bundle).task
         self.labels = {name: index for index, name in enumerate(task.class_names) if index}
         self.dimension = task.image_dims  # the metadata has the network's, which may take a volume by slices
-        self._loaded = lru_cache(maxsize=1)(lambda model, device, _: Predictor.load(bundle, model=model, device=device))
+        self.conf = conf
+        self._loaded = lru_cache(maxsize=1)(lambda _, **options: Predictor.load(bundle, **options))
 
     def config(self) -> dict[str, Any]:
-        return super().config() | {"model_filename": weights_on_offer(self.bundle)}
+        return super().config() | {"model_filename": weights_on_offer(self.bundle), "any_scan": any_scan({}, self.conf)}
 
     def pre_transforms(self, data: Any = None) -> list:
         return []
@@ -75,7 +77,8 @@ class Segmentation(BundleInferTask):
 
     def _predictor(self, request: dict[str, Any], device: str) -> Predictor:
         weights = self.bundle / WEIGHTS.parent / asked_weights(request, self.bundle)
-        return self._loaded(weights.resolve().parents[1], device, weights.stat().st_mtime_ns)
+        options = {"model": weights.resolve().parents[1], "device": device, "any_scan": any_scan(request, self.conf)}
+        return self._loaded(weights.stat().st_mtime_ns, **options)
 
 
 class FineTuning(BundleTrainTask):
@@ -87,9 +90,6 @@ class FineTuning(BundleTrainTask):
 
     def __call__(self, request: dict[str, Any], datastore: Datastore) -> Any:
         asked_weights(request, Path(self.bundle_path))
-        if not request.get("pretrained", True):
-            raise UserError("pretrained: a model is only fine-tuned here. Train a new one with `convformer train`.")
-        self.bundle_config = self._load_bundle_config(self.bundle_path, self.bundle_config_path)  # a request edits it
         return super().__call__(request, datastore)
 
 
@@ -130,12 +130,9 @@ class MostUncertain(Strategy):
                 break
 
 
-class ConvFormerApp(MONAILabelApp):
-    """Serves the bundle in `app_dir/model/NAME`, where NAME is the `models` setting."""
-
+class ConvFormerApp(Guards, MONAILabelApp):
     def __init__(self, app_dir: str, studies: str, conf: dict[str, str]) -> None:
-        self.bundle = Path(app_dir, "model", conf["models"])
-        self.segmentation = Segmentation(self.bundle, conf)
+        self.segmentation = Segmentation(served_bundle(app_dir, conf), conf)
         super().__init__(app_dir, studies, conf, "ConvFormer", self.segmentation.description, __version__)
 
     def init_infers(self) -> dict[str, Segmentation]:

@@ -7,16 +7,22 @@ import re
 import sys
 from pathlib import Path
 
+from monai_convformer.options import LoadOptions
 from monai_convformer.trained.locations import WEIGHTS
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.trained.write import copy_bundle
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.process import act_as_command
 from monai_convformer.utils.storage import files_digest, write_text
-from monai_convformer.workflows.train.rounds import ROUNDS
+from monai_convformer.workflows.train.round_status import ROUNDS
 
-STOCK_APP = Path(sys.prefix, "monailabel/sample-apps/monaibundle/main.py")
-OUR_APP = "from monai_convformer.label.app import ConvFormerApp  # noqa: F401\n"
+MAIN = """\
+from monai_convformer.label.{}
+from monai_convformer.utils.process import act_as_command
+
+act_as_command()  # MONAI Label trains in another process, which starts from this file
+"""
+OUR_APP, STOCK_APP = MAIN.format("app import ConvFormerApp"), MAIN.format("stock import StockApp")
 SUFFIXES = ("nii.gz", "nii", "nrrd", "mha", "png", "jpg", "jpeg", "tif", "tiff", "bmp")
 
 
@@ -28,6 +34,7 @@ def main() -> None:
     parser.add_argument("--app_dir", type=Path, help="for the copy and its fine-tuning; by default runs/label-NAME")
     parser.add_argument("--port", type=int, default=8000, help="on 127.0.0.1; by default 8000")
     parser.add_argument("--stock", action="store_true", help="use MONAI Label's own monaibundle app")
+    parser.add_argument("--any_scan", action="store_true", help=LoadOptions.model_fields["any_scan"].description)
     typed = parser.parse_args()
     if not typed.studies.is_dir():
         raise UserError(f"--studies: {typed.studies} is not a folder.")
@@ -36,7 +43,9 @@ def main() -> None:
     # The name goes into URLs, and these words in it would switch the stock app to another kind of task.
     name = re.sub(r"(?i)deepedit|deepgrow|detection|[^\w-]", "_", model.name, flags=re.ASCII)
     app = typed.app_dir or Path("runs", f"label-{name}")
-    write_app(app, app / "model" / name, model, STOCK_APP.read_text(encoding="utf-8") if typed.stock else OUR_APP)
+    if "#" in str(app.resolve()):
+        raise UserError(f"--app_dir: MONAI's configs misread the # in {app.resolve()}. Give a folder without one.")
+    write_app(app, app / "model" / name, model, STOCK_APP if typed.stock else OUR_APP)
     print(f"Serving {app / 'model' / name} as {name} at http://127.0.0.1:{typed.port}", flush=True)
 
     os.environ.setdefault("MONAI_LABEL_DATASTORE_FILE_EXT", json.dumps([f"*.{suffix}" for suffix in SUFFIXES]))
@@ -44,6 +53,7 @@ def main() -> None:
     sys.argv[1:] = ["start_server", f"--uvicorn_app={__package__}.server:app"]
     sys.argv += [f"--{key}={value}" for key, value in settings.items()]
     sys.argv += ["--conf", "models", name, "--conf", "zoo_source", "local", "--conf", "sam2", "false"]
+    sys.argv += ["--conf", "any_scan", str(typed.any_scan)]
     from monailabel.main import Main  # it reads the environment on import
 
     Main().run()

@@ -6,7 +6,7 @@ from fastapi import Request, Response
 from fastapi.responses import JSONResponse
 from monailabel.app import app
 
-from monai_convformer.utils.errors import UserError
+from monai_convformer.utils.errors import UserError, user_error
 
 
 @app.middleware("http")
@@ -20,5 +20,8 @@ async def only_this_machine(request: Request, respond: Callable[[Request], Await
 
 
 @app.exception_handler(UserError)
-async def mistake(request: Request, error: UserError) -> Response:
-    return JSONResponse({"detail": str(error)}, 422)
+@app.exception_handler(RuntimeError)  # in which MONAI wraps what a transform raises
+async def mistake(request: Request, error: Exception) -> Response:
+    if (cause := user_error(error)) is None:
+        raise error
+    return JSONResponse({"detail": str(cause)}, 422)

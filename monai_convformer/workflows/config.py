@@ -21,6 +21,7 @@ from monai_convformer.utils.errors import UserError, did_you_mean
 from monai_convformer.utils.process import act_as_command, is_bundle_command
 from monai_convformer.utils.storage import check_format
 from monai_convformer.utils.validation import checked
+from monai_convformer.workflows.round_overrides import round_overrides
 
 Declared = TypeVar("Declared", bound=Options)
 
@@ -30,7 +31,6 @@ PATH = re.compile(r"""(^|['"])(/|~|[A-Za-z]:[/\\]|\\\\)""")  # absolute, also wi
 UNREFERENCED = {"imports", "bundle_root", "training", "run", "initialize", "finalize", "format_version", HOLDS_MODEL}
 UNREFERENCED |= {"_desc_", "save_execute_config", "url"}  # `monai.bundle.load` passes its download's arguments on
 DERIVED = ("train#preprocessing", "validate#preprocessing")
-VALIDATIONS = 10  # about so many in a round, however many epochs it has
 
 
 def prepare() -> None:
@@ -146,7 +146,7 @@ class Config:
         elif self.parser.get(HOLDS_MODEL):
             self._swap_network(self._own_model().record.config.get("network_def", self._stock()["network_def"]))
         if is_round:
-            self.parser.update(self._round())
+            self.parser.update(round_overrides(self.parser))
 
     def _adopt(self, model: TrainedModel, network_def: dict[str, Any] | None = None) -> None:
         """Take the network and the preprocessing that `model` was trained with. Overrides of the network stay."""
@@ -173,30 +173,6 @@ class Config:
     def _stock(self) -> dict[str, Any]:
         ids = self.parser.get()
         return stock_config("train" if "this_run" in ids else "inference" if "masks" in ids else "evaluate")
-
-    def _round(self) -> dict[str, Any]:
-        """The overrides that fine-tune the bundle's model on the cases that were handed over."""
-        parser = self.parser
-        handlers, val, epochs = map(parser.get, ("train#handlers", "validate#dataset#data", "train#trainer#max_epochs"))
-        # MONAI Label's loader would pass over weights that do not fit. The round loads the same file strictly.
-        loaders = [one for one in handlers if isinstance(one, dict) and one.get("_target_") == "CheckpointLoader"]
-        return {
-            "this_run": parser["this_run"]
-            | {
-                "_target_": "monai_convformer.workflows.Round",
-                "bundle_root": "@bundle_root",
-                "train": parser["train#dataset#data"],
-                "val": val if isinstance(val, list) else [],
-                "epochs": epochs,
-                "weights": loaders[0]["load_path"] if loaders else None,
-            },
-            "plan": "$@this_run.plan",
-            "train#dataset#data": "$@this_run.train_data",
-            "validate#dataset#data": "$@this_run.val_data",
-            "train#handlers": [one for one in handlers if one not in loaders],
-            "val_interval": max(1, epochs // VALIDATIONS) if isinstance(epochs, int) else 1,
-            "run": [*parser["run"], "$@this_run.publish()"],
-        }
 
     def _refuse_unused(self, known: set[str]) -> None:
         """A value that nothing refers to is a mistyped option."""

@@ -2,50 +2,56 @@
 
 import logging
 import math
+import os
 import shutil
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from torch import nn
 
-from monai_convformer.data.files import content_digest, names, write_mask
-from monai_convformer.data.files.read import read_file
-from monai_convformer.data.files.scan import picture_scan
-from monai_convformer.data.files.values import whole_numbers
 from monai_convformer.data.layouts import Case
 from monai_convformer.data.layouts.patients import with_patients
 from monai_convformer.data.layouts.records import Findings
 from monai_convformer.data.learned import Learned
+from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.scope import Scope
 from monai_convformer.data.splits import Split, recorded_split
 from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task
 from monai_convformer.data.ties import Ties
+from monai_convformer.data.viewer_labels import as_dataset_mask, saved_segments
 from monai_convformer.options import TrainOptions
 from monai_convformer.trained.locations import CHECKPOINT, OWN_BUNDLE, RECORD, WEIGHTS, shipped_models
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.trained.record import Record, read_record
 from monai_convformer.trained.weights import load_weights
 from monai_convformer.trained.write import copy_bundle, write_progress
+from monai_convformer.training.part_way import PartWay
 from monai_convformer.utils.distributed import from_first_rank
 from monai_convformer.utils.errors import UserError, refuse
 from monai_convformer.utils.storage import atomic_write
 from monai_convformer.workflows.config import Config
 from monai_convformer.workflows.dataset import Study
+from monai_convformer.workflows.infer.evaluator import CaseEvaluator
+from monai_convformer.workflows.train.judge import Judge
+from monai_convformer.workflows.train.round_status import ROUNDS, own_dice, round_numbers
 from monai_convformer.workflows.train.run import Run
+from monai_convformer.workflows.train.verdict import TOO_FEW, choose_judges
 
 logger = logging.getLogger(__name__)
 
-ROUNDS = Path("rounds")  # in the bundle; round 0 is the model as it came
 LEARNING_RATE_SHARE = 0.1  # of the task's, so that a few new cases do not wipe out what the model knew
-LEAST_STEPS = 10  # in an epoch: a handful of cases is less than one batch
+MOST_IN_BATCH = 4
+CASES_PER_STEP = 8  # of an epoch: more steps on a few cases gained nothing
+CASES_FOR_HALF = 8  # with so many to learn from, the model goes half of the way to the trained weights
 FOR_NEW_RUNS = ("dataset_dir", "output_dir", "task", "preset", "variant", "fold", "finetune", "resume")
 
-Handed = Sequence[Mapping[str, str]]
+Handed = Sequence[Mapping[str, Path]]
 
 
 class Round(Run):
-    """An ordinary run in the bundle's `rounds/N`, with the bundle's task. Its model replaces the bundle's when done."""
+    """An ordinary run in the bundle's `rounds/N`, with its task. If no worse, its model becomes the bundle's."""
 
     def __init__(
         self,
@@ -55,36 +61,53 @@ class Round(Run):
         train: Handed,
         val: Handed,
         epochs: int,
-        weights: str | None,
+        weights: Path | None,
     ) -> None:
         self.base = TrainedModel(None, bundle_root)
         self.handed, self.epochs, self.weights = (train, val), epochs, Path(weights or self.base.weights)
-        origin = self.weights.parent.parent  # may be a round that was stopped, of which the bundle knows nothing
+        origin = self.weights.parent.parent  # may be a round that was not served, of which the bundle knows nothing
         self.learned = self.base.record.met | (read_record(origin).met if (origin / RECORD).is_file() else Learned())
         super().__init__(options, config)
 
     @property
     def plan(self) -> Task:
-        """The task as this round trains on it. The saved one keeps the dataset's own label values."""
-        rate = LEARNING_RATE_SHARE * self.task.learning_rate
-        return with_indices(self.task).model_copy(update={"learning_rate": rate})
+        """The task as this round trains on it."""
+        rate, batch = LEARNING_RATE_SHARE * self.base.task.learning_rate, min(MOST_IN_BATCH, self.base.task.batch_size)
+        return self.base.task.model_copy(update={"learning_rate": rate, "weight_decay": 0, "batch_size": batch})
 
     def initial(self, network: nn.Module) -> nn.Module:
         load_weights(network, self.weights)
         return network.to(self.options.device)
 
-    def publish(self) -> None:
-        from_first_rank(self._publish)
+    def average(self, network: nn.Module) -> PartWay:
+        count = len(self.split.train)
+        return PartWay(network, self.task.average, count / (count + CASES_FOR_HALF))
 
-    def _publish(self) -> None:
+    def judge(self, evaluator: CaseEvaluator) -> Judge:
+        """The model must be as good as the one that it starts from, and as the one that is served."""
+        return Judge(self.folder, self.epochs, [*{self.weights.resolve(), self.base.weights.resolve()}], evaluator)
+
+    def publish(self, judge: Judge) -> None:
+        from_first_rank(lambda: self._publish(judge))
+
+    def _publish(self, judge: Judge) -> None:
+        outcome = judge.decide(own_dice(self.base.folder))
+        (self.folder / CHECKPOINT).unlink()  # several times the model's size, and a round is never resumed
+        if outcome.is_served:
+            self._replace_model()
+            decision = f"Round {self.folder.name} is now served: {outcome.reason}."
+        else:
+            decision = f"Round {self.folder.name} is not served, and the model stays as it was: {outcome.reason}."
+        judge.conclude(outcome, decision)
+        logger.info(f"{decision} Every round's model is in {self.folder.parent}.")
+
+    def _replace_model(self) -> None:
         bundle, first = self.base.folder, self.base.folder / ROUNDS / "0"
-        if not (first / RECORD).is_file():
+        if not (first / WEIGHTS).is_file():
             copy_bundle(bundle, first)
         write_progress(bundle, self.task, read_record(self.folder))  # first, so that no case is learned unrecorded
         with atomic_write(bundle / WEIGHTS) as partial:
             shutil.copyfile(self.folder / WEIGHTS, partial)
-        (self.folder / CHECKPOINT).unlink()  # several times the model's size, and a round is never resumed
-        logger.info(f"{bundle} now holds this model. The earlier ones are in {bundle / ROUNDS}.")
 
     def _start(self) -> tuple[Path, Task, Split, Record, bool]:
         options, base, shipped = self.options, self.base, shipped_models().values()
@@ -95,57 +118,47 @@ class Round(Run):
         if not isinstance(self.epochs, int) or self.epochs < 1:
             raise UserError(f"max_epochs must be a whole number from 1 upwards, not {self.epochs!r}.")
         found = self._study()
-        steps = self.epochs * max(LEAST_STEPS, math.ceil(len(found.split.train) / base.task.batch_size))
+        steps = self.epochs * math.ceil(len(found.split.train) / CASES_PER_STEP)
         budget = {"iterations": None if options.minutes else options.iterations or steps, "minutes": options.minutes}
         record = self._new_record(found, self.learned, phantom=False, preprocessing=base.record.preprocessing, **budget)
         recipe = {key: base.record.config[key] for key in base.record.config.keys() & {"network_def"}}
         record = record.model_copy(update={"config": record.config | recipe})  # from which a new run plans its own
         folder = base.folder / ROUNDS / str(max(round_numbers(base.folder), default=0) + 1)
-        logger.info(f"Fine-tuning {self.weights} in {folder}:\n{found}")
+        logger.info(f"Fine-tuning {self.weights} in {folder}:\n{replace(found, task=self.plan)}")
+        if not found.split.val:
+            logger.warning(f"This round will not be served, since {TOO_FEW}.")
         return folder, found.task, found.split, record, False
 
     def _scope(self, found: Study) -> Scope:
-        return Scope.joining([self.base.scope, super()._scope(found)])
+        """Never narrower than before: what the model set no limit to, a few new cases do not limit."""
+        unlimited = {key: ranges for key, ranges in self.base.scope if ranges == ()}
+        return Scope.joining([self.base.scope, super()._scope(found)]).model_copy(update=unlimited)
 
     def _study(self) -> Study:
-        train, val = ([self._case(item) for item in side] for side in self.handed)
-        facts, problems = survey([*train, *val], self.options.cache)
+        cases = self._cases([*self.handed[0], *self.handed[1]])
+        facts, problems = survey(cases, self.options.cache)
         refuse(problems)
-        cases = with_patients([*train, *val], Findings(Path()))
+        order, asked = [case.name for case in cases], [case.name for case in cases[len(self.handed[0]) :]]
+        cases = with_patients(cases, Findings(Path()))
         ties, learned = Ties.of(cases, facts), self.learned.among(cases, facts)
-        # The split shifts as labels arrive, and a case that the model learns or has learned cannot validate it.
-        unfit = learned | {case.name for case in train}
-        unseen = {name for group in ties.groups(cases) if unfit.isdisjoint(group) for name in group}
-        split = recorded_split(cases, {"train": facts.keys() - unseen, "val": unseen, "test": ()})
-        if not split.train:
-            raise UserError("There is no labelled case to train on. Submit a label first, or lower val_split.")
-        return Study(self.base.task, split, facts, ties)
+        # The split shifts as labels arrive, and a case that the model has learned cannot judge it.
+        fresh = sorted(filter(learned.isdisjoint, ties.groups(cases)), key=lambda group: order.index(min(group)))
+        judges = choose_judges(fresh, {name for name in order if facts[name].structures}, asked, len(cases))
+        split = recorded_split(cases, {"train": facts.keys() - judges, "val": judges, "test": ()})
+        # Choosing the best epoch by the judges would flatter the round in their eyes.
+        return Study(self.base.task.model_copy(update={"keep": "last"}), split, facts, ties)
 
-    def _case(self, item: Mapping[str, str]) -> Case:
-        image, label = Path(item["image"]), Path(item["label"])
-        if names.suffix_of(image) in names.PICTURE and names.suffix_of(label) not in names.PICTURE:
-            label = _as_picture(label, self.options.cache)
-        return Case(image.name, (image,), (label,))
+    def _cases(self, items: Handed) -> list[Case]:
+        if not items:
+            raise UserError("There is no labelled case to train on. Submit a label first.")
+        segments = saved_segments([item["label"] for item in items])
+        root = os.path.commonpath([item["image"].parent for item in items])  # links can lead to files of one name
 
+        def case(item: Mapping[str, Path]) -> Case:
+            image, label = item["image"], item["label"]
+            mask = as_dataset_mask(image, label, self.base.task, segments[label], self.options.cache)
+            return Case(image.relative_to(root).as_posix(), (image,), (mask,))
 
-def round_numbers(bundle: Path) -> list[int]:
-    return sorted(int(folder.name) for folder in (bundle / ROUNDS).glob("*") if folder.name.isdecimal())
-
-
-def with_indices(task: Task) -> Task:
-    """`task` for labels that number the classes from 0. Its own values stay valid if none could be misread."""
-    index = {value: number for number, value in enumerate(task.labels.values())}
-    index |= {alias: index[value] for alias, value in task.label_aliases.items()}
-    is_distinct = all(value == number or value >= task.num_classes for value, number in index.items())
-    labels = {name: number for number, name in enumerate(task.labels)}
-    return task.model_copy(update={"labels": labels, "label_aliases": index if is_distinct else {}})
-
-
-def _as_picture(label: Path, cache: Path) -> Path:
-    """Viewers of volumes save a picture's label as a volume of one slice, whose first axis runs along a row."""
-    scan = read_file(label, as_mask=True)
-    if scan.array.shape[:-2] != (1,):
-        raise UserError(f"{label}: is a volume, and its image is a picture.")
-    path, pixels = cache / content_digest(label) / f"{label.name}.png", scan.array[0].T
-    write_mask(path, whole_numbers(pixels, label), picture_scan(pixels, label))
-    return path
+        cases, problems = map_cases(case, items, "Reading labels")
+        refuse(problems)
+        return cases
