@@ -179,6 +179,7 @@ def test_bids_derivatives(tmp_path, scans, masks, images, structures):
     subjects = ["sub-01", "sub-02"]
     touch(tmp_path / "derivatives", *(f"{mask.format(s, s)}.nii.gz" for mask in masks.split() for s in subjects))
     write(tmp_path / "derivatives/dseg.tsv", "index\tname\n1\tcord\n")
+    write(tmp_path / "derivatives/fmriprep/desc-aseg_dseg.tsv", "index\tname\n1\tcortex\n")
     assert [image for image, _ in pairs(tmp_path)] == [
         "+".join(f"{s}/{image.format(s)}.nii.gz" for image in images.split()) for s in subjects
     ]

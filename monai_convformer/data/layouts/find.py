@@ -43,7 +43,7 @@ def find_dataset(path: str | Path) -> Listing:
         if found := _description_file(path, tree.scans):
             source, description = found, read_description(found)
         cases, guess = folder_cases(tree, json_rows(description, source, findings), findings)
-        layout, names = _layout(cases, description), value_names(tree, findings)
+        layout, names = _layout(cases, description), value_names(tree, cases, findings)
     elif coco.is_coco(path):
         findings.root = coco.home_of(path)
         cases, layout = coco_cases(path, findings), "coco"

@@ -81,6 +81,7 @@ def test_labelme_keeps_overlaps_cuts_holes_and_ignores(tmp_path):
         ({"shapes": [], "imageHeight": 60, "imageWidth": 40}, "drawn on 40 x 60 pixels"),
         ({"shapes": [shape("a", "cuboid", (1, 1))]}, "'cuboid' of 1 point"),
         ({"shapes": [shape("a", "circle", (1, 1), (1e9, 1))]}, "far outside"),
+        ({"shapes": [shape(" ", "point", (1, 1))]}, "shapes.0.label: String should have"),
         ({"shapes": [{"label": "a"}]}, "shapes.0.points: Field required"),
         ({"shapes": [shape(f"{n}", "point", (1, 1)) for n in range(256)]}, "more than 255 structures"),
     ],

@@ -13,6 +13,7 @@ from pydantic import BaseModel, ConfigDict, NonNegativeInt
 
 from monai_convformer.data.files.annotations.drawn import (
     IGNORE,
+    Name,
     Structures,
     check_picture,
     check_points,
@@ -41,7 +42,7 @@ class Picture(_Part):
 
 class Category(_Part):
     id: str
-    name: str
+    name: Name
     supercategory: str | None = None
 
 

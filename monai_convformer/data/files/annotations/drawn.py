@@ -2,15 +2,16 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import numpy as np
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, StringConstraints, ValidationError
 
 from monai_convformer.data.files.scan import Scan, dimensions
 from monai_convformer.utils.errors import UserError
 
 Structures = Iterator[tuple[str, np.ndarray | None]]  # None for one that is declared and empty
+Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Model = TypeVar("Model", bound=BaseModel)
 
 IGNORE = "ignore"  # the name of a region that nobody labelled

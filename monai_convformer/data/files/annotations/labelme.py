@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 from pydantic import BaseModel, ConfigDict
 
 from monai_convformer.data.files.annotations.drawn import (
+    Name,
     Structures,
     check_picture,
     check_points,
@@ -24,9 +25,9 @@ _LINE_WIDTH, _POINT_RADIUS = 10, 5
 
 
 class Shape(BaseModel):
-    model_config = ConfigDict(coerce_numbers_to_str=True, str_strip_whitespace=True)
+    model_config = ConfigDict(coerce_numbers_to_str=True)
 
-    label: str
+    label: Name
     points: list[tuple[float, float]]
     shape_type: str | None = None
     mask: str | None = None  # a PNG in base 64, which fills the box of `points`

@@ -59,7 +59,7 @@ def exported(tree: Tree, findings: Findings) -> Claim:
             continue
         classes = tuple(enumerate(line.strip() for line in read_text(legend).splitlines() if line.strip()))
         name = "/".join((*names[image].folders[:-1], original.name))
-        claim.pairs.append(Pair((image,), (Annotation(mask, names=classes),), name=name))
+        claim.pairs.append(Pair((image,), (Annotation(mask, names=classes or ((0, "background"),)),), name=name))
     return claim
 
 
