@@ -15,6 +15,7 @@ from monai_convformer.data.files.annotations.drawn import (
     check_picture,
     check_points,
     is_background,
+    is_void,
     read_json,
 )
 from monai_convformer.data.files.guards import MAX_PIXELS, check_size
@@ -53,7 +54,8 @@ def labelme_structures(path: Path, image: Scan) -> Structures:
             f"{path}: was drawn on {dimensions(stated[::-1])} pixels, but {image.source} has "
             f"{dimensions(image.shape[::-1])}."
         )
-    for name in sorted({shape.label for shape in file.shapes if not is_background(shape.label)}):
+    names = {shape.label for shape in file.shapes if not is_background(shape.label)}
+    for name in sorted(names, key=lambda name: (is_void(name), name)):
         canvas = Image.new("L", image.shape[::-1])
         for shape in file.shapes:
             if shape.label == name or is_background(shape.label):
