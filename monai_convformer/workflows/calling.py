@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from monai.bundle import ConfigParser
 
-from monai_convformer.options import EvaluateOptions, PredictOptions, TrainOptions
+from monai_convformer.options import EvaluateOptions, Options, PredictOptions, TrainOptions
 from monai_convformer.trained.locations import OWN_BUNDLE, stock_config
 from monai_convformer.utils.errors import user_error
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.config import Config
 
-OPTIONS = {"train": TrainOptions, "evaluate": EvaluateOptions, "inference": PredictOptions}
+OPTIONS: dict[str, type[Options]] = {"train": TrainOptions, "evaluate": EvaluateOptions, "inference": PredictOptions}
 LEVELS = {"monai_convformer": logging.INFO, "ignite": logging.CRITICAL}  # as in configs/logging.conf
 
 
