@@ -142,6 +142,14 @@ def test_other_settings_are_refused(done, settings, changes, cause):
     assert contents(done) == before
 
 
+def test_finished_folds_can_be_scored_in_another_way(done, settings, tmp_path):
+    folder = shutil.copytree(done, tmp_path / "study")
+    crossval(output_dir=folder, mirror=True, tolerance=3, pixel_spacing=0.5, **settings)
+    now, then = (read(one / "evaluation/metrics.json") for one in (folder, done))
+    assert (now["mirror"], now["tolerance"], now["unit"], now["weights"]) == (True, 3, "mm", then["weights"])
+    assert read(folder / "evaluation/earlier/1/metrics.json") == then
+
+
 def test_other_labels_or_patients_are_refused(done, settings, own_data):
     for patient in (lambda name: name, PATIENTS.get):
         with pytest.raises(UserError, match="other data or folds"):

@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from monai_convformer.data.layouts import Case, Listing
 from monai_convformer.data.splits import Split, split_cases
 from monai_convformer.data.task import Task
-from monai_convformer.options import CrossvalOptions, TrainOptions
+from monai_convformer.options import CrossvalOptions, ScoringOptions, TrainOptions
 from monai_convformer.trained.locations import RECORD
 from monai_convformer.trained.members import list_members
 from monai_convformer.trained.model import TrainedModel
@@ -25,9 +25,10 @@ logger = logging.getLogger(__name__)
 FORMAT_VERSION = 1
 SETUP = Path("configs/setup.json")
 EVALUATION, LOGS = "evaluation", "logs"
+SCORING = (*ScoringOptions.model_fields, "amp", "mirror")
 FREE = {  # options that may change when a cross-validation goes on
-    *("dataset_dir", "output_dir", "resume", "fold", "mirror", "tolerance", "amp", "compile", "checkpointing"),
-    *("cache_dir", "cache_gb", "num_workers", "val_interval", "checkpoint_minutes"),
+    *SCORING,
+    *("resume", "fold", "compile", "checkpointing", "cache_gb", "num_workers", "val_interval", "checkpoint_minutes"),
 }
 PLANNED, REPEATED = ("task", "preset", "variant"), ("iterations", "minutes", "seed", "folds")
 

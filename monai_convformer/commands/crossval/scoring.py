@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 
-from monai_convformer.commands.crossval.folds import EVALUATION, CrossValidation
+from monai_convformer.commands.crossval.folds import EVALUATION, SCORING, CrossValidation
 from monai_convformer.commands.crossval.suspects import Suspects
 from monai_convformer.data.layouts import Case
 from monai_convformer.metrics import summarise
@@ -42,9 +42,10 @@ def score_folds(folds: CrossValidation) -> None:
 def _evaluate(folds: CrossValidation, fold: int, cases: Sequence[Case], suspects: Suspects) -> Evaluation:
     logger.info(f"\nThe {len(cases)} held-out cases of fold {fold}")
     run = folds.runs[fold]
-    options = {name: getattr(folds.options, name) for name in ("dataset_dir", "device", "amp", "mirror", "tolerance")}
+    options = {name: getattr(folds.options, name) for name in SCORING}
     overrides = {
-        "cases": tuple(map(as_scored, cases)),  # in a list, MONAI would evaluate a name that starts with $
+        # In a list, MONAI would evaluate a name that starts with $.
+        "cases": tuple(as_scored(case) | {"pixel_spacing": folds.options.pixel_spacing} for case in cases),
         "handlers": [*stock_config("evaluate")["handlers"], suspects],
     }
     run_workflow("evaluate", options | overrides | {"model": run, "output_dir": run / EVALUATION, "save_masks": True})
