@@ -10,14 +10,12 @@ from monai_convformer.data.grid import THICK, thick_axis
 from monai_convformer.data.survey import Facts
 
 FEW_SLICES = 32  # with fewer thick slices than this, a 3D patch adds little to a 2D one
-# Thicknesses are in voxels across the thinnest class, and grids are sized in patches per typical image.
-GOOD_THICKNESS = 10.0  # below this, a coarser grid costs more accuracy than the wider view brings
-LEAST_THICKNESS = 3.0  # below this, structures break up
-FEW_PATCHES = 4  # a patch shows enough of such a grid
-MANY_PATCHES = 12  # beyond this, detail gives way to context
-STREWN = 2.0  # a class that a line across a picture meets this often needs no context
-STREWN_THICKNESS = 16.0
-WORTH_SHRINKING = 0.5  # a grid that keeps more of the voxels than this saves too little to pay for the blur
+LEAST_THICKNESS = 3.0  # voxels across the thinnest structure, below which the grid is not coarsened
+PATCHES_PER_VOLUME = 4  # a grid is coarsened until a patch sees this part of a typical scan
+PATCHES_PER_PICTURE = 12  # from within a larger picture its frame cannot be seen, so only the scale matters
+STREWN = 2.0  # a class that a line across a picture meets this often needs detail more than context
+STREWN_THICKNESS = 16.0  # pixels across such a class
+WORTH_SHRINKING = 0.5  # a scale that keeps more of the pixels than this saves too little to pay for the blur
 LEAST_SIDE = 2  # of a feature map
 
 
@@ -45,18 +43,12 @@ def typical_shape(facts: Sequence[Facts]) -> np.ndarray:
 def spacing(facts: Sequence[Facts], slices: int | None, patch_voxels: int) -> list[float]:
     """The median spacing, coarsened from the finest axis up for as long as scans are large and structures allow."""
     own = np.median([np.take(case.spacing, working_axes(case, slices)) for case in facts], axis=0)
-    thinnest, extent = _thinnest(facts, slices, [case.spacing for case in facts]), typical_extent(facts, slices)
-
-    def coarsened(limit: np.ndarray, patches: float) -> np.ndarray:
-        coarsest, floor, chosen = np.maximum(own, limit), own.min(), own
-        while np.prod(extent / chosen) > patches * patch_voxels and floor < coarsest.max():
-            floor *= 1.02
-            chosen = np.clip(floor, own, coarsest)
-        return chosen
-
-    harmless = coarsened(thinnest.min() / GOOD_THICKNESS, FEW_PATCHES)
-    chosen = np.maximum(harmless, coarsened(thinnest / LEAST_THICKNESS, MANY_PATCHES))
-    return [float(f"{value:.3g}") for value in (own if np.prod(own / chosen) > WORTH_SHRINKING else chosen)]
+    coarsest = np.maximum(own, _thinnest(facts, slices, [case.spacing for case in facts]) / LEAST_THICKNESS)
+    extent, floor, chosen = typical_extent(facts, slices), own.min(), own
+    while np.prod(extent / chosen) > PATCHES_PER_VOLUME * patch_voxels and floor < coarsest.max():
+        floor *= 1.02
+        chosen = np.clip(floor, own, coarsest)
+    return [float(f"{value:.3g}") for value in chosen]
 
 
 def picture_grid(facts: Sequence[Facts], patch_voxels: int) -> dict[str, Any]:
@@ -66,7 +58,7 @@ def picture_grid(facts: Sequence[Facts], patch_voxels: int) -> dict[str, Any]:
     is_strewn = _crossings(facts) >= STREWN
     least = STREWN_THICKNESS if is_strewn else LEAST_THICKNESS
     scale = min(1, max(np.sqrt(patch_voxels / shape.prod()), least / thinnest))
-    if (is_strewn or np.prod(shape * scale) > MANY_PATCHES * patch_voxels) and not _grow_with_pictures(facts):
+    if (is_strewn or np.prod(shape * scale) > PATCHES_PER_PICTURE * patch_voxels) and not _grow_with_pictures(facts):
         scale = least / _thinnest(facts, None, [(1, 1)] * len(facts)).min()
         return {"scale": 1.0 if scale**2 > WORTH_SHRINKING else float(f"{scale:.2g}")}
     return {"size": [_round_side(side) for side in shape * scale]}

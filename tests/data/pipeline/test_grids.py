@@ -82,13 +82,3 @@ def test_a_task_chooses_between_size_and_scale(planned):
     assert planned(field, scale=2)[1]["image"].shape[1:] == (192, 192)
     with pytest.raises(UserError, match="a size or a scale"):
         planned(field, size=(64, 48), scale=2)
-
-
-def test_detail_comes_before_a_wide_view_until_scans_are_very_large(make):
-    def spacing(side, thickness):
-        return make.task([make.facts([side] * 3, [1, 1, 1], thickness=thickness)]).spacing[0]
-
-    assert spacing(144, 8) == 1
-    assert spacing(200, 40) == pytest.approx(2, abs=0.05)  # a patch sees a quarter
-    assert spacing(300, 8) == pytest.approx(2.05, abs=0.05)  # a twelfth
-    assert spacing(600, 6) == 2  # three voxels across

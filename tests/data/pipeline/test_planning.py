@@ -63,7 +63,7 @@ def test_mmwhs_at_its_real_size(make, preset):
     ]
     task = make.task(facts, preset=preset, **choices)
     assert task.spatial_dims == 3 and max(task.spacing) < 1.1 * min(task.spacing) < 3
-    assert (np.multiply(task.patch, task.spacing) > 80).all()  # millimetres: a patch shows several chambers
+    assert (np.multiply(task.patch, task.spacing) > 100).all()  # millimetres: a patch shows most of a heart
     assert task.mirror_axes == () and task.foreground_share > 0
 
 
