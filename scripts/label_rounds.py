@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import monai.bundle
 import numpy as np
@@ -87,10 +88,10 @@ def _scaled(pixels: np.ndarray, scale: float, resampling: Image.Resampling) -> I
 def _round(bundle: Path, cases: list[dict[str, str]], epochs: int, cache: Path) -> None:
     """With the overrides of a request that leaves val_split at 0.2."""
     held = len(cases) - round(0.2 * len(cases))
-    request = {"train#dataset#data": cases[:held], "validate#dataset#data": cases[held:]}
+    request: dict[str, Any] = {"train#dataset#data": cases[:held], "validate#dataset#data": cases[held:]}
     with redirect_stdout(sys.stderr):  # only the table goes to the standard output
-        options = {"bundle_root": str(bundle), "cache_dir": str(cache), "train#trainer#max_epochs": epochs}
-        monai.bundle.run(config_file=str(bundle / "configs/train.json"), **request, **options)
+        request |= {"bundle_root": str(bundle), "cache_dir": str(cache), "train#trainer#max_epochs": epochs}
+        monai.bundle.run(config_file=str(bundle / "configs/train.json"), **request)
 
 
 def _dice(model: Path, cases: Sequence[Labelled]) -> np.ndarray:

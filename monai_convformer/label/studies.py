@@ -61,7 +61,8 @@ class Studies(LocalDatastore):
         if not (taken := self.get_image_uri(image_id)):
             return super().add_image(image_id, image_filename, image_info)
         # Slicer sends a scan that was opened from this folder too, in a format and axis order of its own.
-        if not np.array_equal(*(np.sort(read_scan(path).array, axis=None) for path in (taken, image_filename))):
+        old, new = (np.sort(read_scan(path).array, axis=None) for path in (taken, image_filename))
+        if not np.array_equal(old, new):
             raise UserError(f"{image_id}: {self.folder} has another image of this name. Rename the new one.")
         return image_id
 
