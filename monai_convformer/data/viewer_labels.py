@@ -1,5 +1,6 @@
 """Labels as MONAI Label's clients save them: numbered by position, named apart from the file, and on ITK's grid."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -39,6 +40,13 @@ def viewer_classes(label: Path, scan: Scan, task: Task, segments: Segments | Non
     if not task.ignore and classes.max() >= task.num_classes:
         raise UserError(f"{label}: has voxels of two classes, or unlabelled ones. Give each voxel one class or none.")
     return classes
+
+
+def renumbering(label: Path, task: Task, segments: Segments) -> dict[int, tuple[int, str]]:
+    """For each value, the one that it has in a draft, and its name. Segments that were added come after the classes."""
+    stated, spare = _stated_names(label, segments), itertools.count(task.num_classes)
+    indices = {value: index for value, index in _known_classes(stated, task).items() if index < task.num_classes}
+    return {value: (indices[value] if value in indices else next(spare), name) for value, name in stated.items()}
 
 
 def saved_segments(labels: Sequence[Path]) -> dict[Path, Segments | None]:
@@ -108,15 +116,17 @@ def _by_value(labels: Labels, task: Task) -> np.ndarray:
     return labels.values
 
 
-def _names_by_value(labels: Labels, segments: Segments) -> dict[int, str]:
+def _stated_names(label: Path, segments: Segments) -> dict[int, str]:
     """Slicer's values count the segments that it sends, while its `idx` also counts those that it leaves out."""
     try:
         listed = sorted((part for part in segments if part.get("idx") != 0), key=lambda part: part.get("idx", 0))
-        found = {int(part.get("value", place)): str(part["name"]) for place, part in enumerate(listed, 1)}
+        return {int(part.get("value", place)): str(part["name"]) for place, part in enumerate(listed, 1)}
     except (AttributeError, KeyError, TypeError, ValueError) as error:
-        raise UserError(
-            f'{labels.source}: label_info must be a list of {{"name": ...}}, one for each value.'
-        ) from error
+        raise UserError(f'{label}: label_info must be a list of {{"name": ...}}, one for each value.') from error
+
+
+def _names_by_value(labels: Labels, segments: Segments) -> dict[int, str]:
+    found = _stated_names(labels.source, segments)
     if unnamed := sorted(labels.counts.keys() - {0, *found}):
         raise UserError(f"{labels.source}: holds the values {spell(unnamed)}, which its label_info does not name.")
     return found
@@ -124,14 +134,7 @@ def _names_by_value(labels: Labels, segments: Segments) -> dict[int, str]:
 
 def _by_name(labels: Labels, segments: Mapping[int, str], task: Task) -> np.ndarray:
     """A segment that was added is background to the model, and one that was deleted is absent."""
-    classes, known = task.class_names, {"background": 0}
-    known |= {name.strip().casefold(): index for index, name in enumerate(classes)}
-    void = {value: UNLABELLED for value, name in segments.items() if task.ignore and is_void_name(name)}
-    indices = void | {
-        value: classes.index(name) if name in classes else known[key]
-        for value, name in segments.items()
-        if (key := name.strip().casefold()) in known
-    }
+    classes, indices = task.class_names, _known_classes(segments, task)
     drawn = [value for value in labels.drawn_values if value]
     if added := [repr(segments.get(value, value)) for value in drawn if value not in indices]:
         named = indices.values() if any(map(indices.get, drawn)) else ()  # or it may be a class under another name
@@ -146,3 +149,14 @@ def _by_name(labels: Labels, segments: Mapping[int, str], task: Task) -> np.ndar
         return UNLABELLED if len(found) > 1 else max(found, default=0)
 
     return translate(labels.values, {value: class_of(value) for value in labels.counts})
+
+
+def _known_classes(segments: Mapping[int, str], task: Task) -> dict[int, int]:
+    classes, known = task.class_names, {"background": 0}
+    known |= {name.strip().casefold(): index for index, name in enumerate(classes)}
+    void = {value: UNLABELLED for value, name in segments.items() if task.ignore and is_void_name(name)}
+    return void | {
+        value: classes.index(name) if name in classes else known[key]
+        for value, name in segments.items()
+        if (key := name.strip().casefold()) in known
+    }

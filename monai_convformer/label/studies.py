@@ -8,13 +8,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import SimpleITK
 from monailabel.config import settings
 from monailabel.datastore.local import LocalDatastore
 from monailabel.interfaces.datastore import DefaultLabelTag
 
-from monai_convformer.data.files import read_scan, split_suffix
+from monai_convformer.data.files import names, read_scan, split_suffix
+from monai_convformer.data.files.text_headers import slicer_segments
 from monai_convformer.data.task import Task
-from monai_convformer.data.viewer_labels import viewer_classes
+from monai_convformer.data.viewer_labels import renumbering, viewer_classes
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import write_json
 
@@ -42,6 +44,7 @@ class Studies(LocalDatastore):
             except UserError as error:
                 reason = str(error).replace(label_filename, f"The label for {image_id}")
                 raise UserError(f"{reason} It was not saved, and any earlier label stays.") from error
+            label_info = self._in_class_order(Path(label_filename), label_info)
         with self._changing:
             self._set_aside(image_id, label_tag)
             return super().save_label(image_id, label_filename, label_tag, label_info)
@@ -71,6 +74,22 @@ class Studies(LocalDatastore):
         images, final = self.get_labeled_images(), DefaultLabelTag.FINAL.value
         pairs = [(Path(self.get_image_uri(image)), self._label_file(image, final)) for image in images]
         return [{"image": image.as_uri(), "label": label.as_uri()} for image, label in pairs]
+
+    def _in_class_order(self, upload: Path, info: dict[str, Any]) -> dict[str, Any]:
+        """Renumber a volume's values, so that they mean one thing in all labels to a program that reads no names."""
+        suffix, segments = names.suffix_of(upload), info.get("label_info")
+        if not segments or suffix in names.PICTURE or (suffix in names.NRRD and slicer_segments(upload)):
+            return info
+        changes = renumbering(upload, self.task, segments)
+        if all(old == new for old, (new, _) in changes.items()):
+            return info
+        try:
+            values = SimpleITK.ReadImage(str(upload), SimpleITK.sitkInt32)
+        except RuntimeError:  # not from Slicer, then. Its names still say what it means
+            return info
+        values = SimpleITK.ChangeLabel(values, {old: new for old, (new, _) in changes.items()})
+        SimpleITK.WriteImage(SimpleITK.Cast(values, SimpleITK.sitkUInt16), str(upload), useCompression=True)
+        return info | {"label_info": [{"name": name, "idx": new, "value": new} for new, name in changes.values()]}
 
     def _set_aside(self, image_id: str, tag: str) -> None:
         """Move a label to the replaced ones, with what its client said of it. A model's drafts are not kept."""

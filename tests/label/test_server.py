@@ -198,6 +198,8 @@ def test_the_stock_app_learns_volumes_classes_by_name(tmp_path):
             classes = np.where(wider(truth.get_fdata() == 2), 2, truth.get_fdata())
             segments = {"background": classes == 0, "aorta": classes == 2, "myocardium": classes == 1}
             client.save(name, segments, client.draft(name)[1])
+            saved = nib.load(studies / f"labels/final/{name}.nii.gz")  # as a program without the names sees it
+            np.testing.assert_array_equal(saved.get_fdata(), classes)
         stats = client.train(max_epochs=15)
         assert stats["served"], stats
         assert (stats["epoch"], stats["total_epochs"], stats["best_metric"]) == (15, 15, stats["dice_after"])
