@@ -3,6 +3,8 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh "[dev]"
+# An independent reader of RTSTRUCT. Its own requirements would bring an OpenCV that needs a screen's libraries.
+.venv/bin/python -m pip install --quiet --no-deps rt-utils
 scripts/monailabel.sh --install
 
 .venv/bin/ruff check .

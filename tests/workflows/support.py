@@ -57,7 +57,7 @@ def write_dataset(folder, count=8, shape=(32, 32), values=(255,), seed=0, names=
 
 def write_task(path, **keys):
     small = {"architecture": ARCHITECTURE, "batch_size": 2, "validation_fraction": 0.25, "learning_rate": 0.02}
-    path.write_text(json.dumps(small | keys))
+    path.write_text(json.dumps(small | {"keep": "best"} | keys))
     return path
 
 

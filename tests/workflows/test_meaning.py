@@ -65,6 +65,13 @@ def test_a_background_that_is_not_zero_is_refused_until_the_task_names_it(train,
     assert (mask == np.asarray(Image.open(data / "masks/case0.png"))).mean() > 0.95
 
 
+def test_cases_that_will_be_scored_choose_no_weights(tmp_path):
+    write_dataset(tmp_path / "train")
+    assert planned(tmp_path).task.keep == "last"
+    write_dataset(tmp_path / "test", names=["new"], seed=1)
+    assert planned(tmp_path).task.keep == "best"
+
+
 def test_volumes_marked_with_1_and_with_255_have_one_class(tmp_path):
     write_dataset(tmp_path, shape=(12, 12, 12), values=(1,), names=["a", "b"])
     write_dataset(tmp_path, shape=(12, 12, 12), values=(255,), names=["c", "d"], seed=1)

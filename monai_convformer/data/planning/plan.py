@@ -70,7 +70,8 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
         "warp": 0.08 if dims == 2 else 0.0,
         "batch_dice": not whole_image,
         "iterations": recipe.iterations[dims],
-        "keep": "best",
+        # Without a test split, the validation cases are the ones to be scored, so they must choose nothing.
+        "keep": "best" if any(case.split == "test" for case in listing.cases) else "last",
     }
     return checked(Task, defaults | recipe.training | task, f"{source}: ")
 
