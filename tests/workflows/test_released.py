@@ -62,7 +62,7 @@ def test_its_own_configs_score_load_export_and_fine_tune_it(release):
     assert read(Path("tuned/configs/run.json"))["learned_before"]
     before = weights(run)
     fine_tune(run, handed(Path("data"))[:2])
-    assert not all(map(torch.equal, weights(run).values(), before.values()))
+    assert not all(map(torch.equal, weights(run / "rounds/1").values(), before.values()))
 
 
 def test_its_archive_predicts_the_same_masks(release):

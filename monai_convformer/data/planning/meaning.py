@@ -23,7 +23,11 @@ def label_meaning(choices: Mapping[str, Any], listing: Listing, facts: Sequence[
     declared = {*choices.get("labels", {}).values(), *listing.label_names, *choices.get("label_aliases", ())}
     keys = {"ignore": listing.ignore or _void_values(facts, declared), **choices}
     unnamed = [{v: part for v, part in case.structures.items() if v not in keys["ignore"]} for case in facts]
-    is_open = len(declared - {0}) <= 1 and len(listing.value_names.keys() - {0}) <= 1 and not any(case.names for case in facts)
+    is_open = (
+        len(declared - {0}) <= 1
+        and len(listing.value_names.keys() - {0}) <= 1
+        and not any(case.names for case in facts)
+    )
     keys.setdefault("numbered", is_open and (any(case.numbered for case in facts) or _count_objects(unnamed)))
     keys.setdefault("sparse_slices", 2 * sum(case.has_gaps for case in facts) > sum(map(bool, unnamed)))
     return keys
