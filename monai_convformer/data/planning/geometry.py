@@ -16,6 +16,7 @@ PATCHES_PER_PICTURE = 12  # from within a larger picture its frame cannot be see
 STREWN = 2.0  # a class that a line across a picture meets this often needs detail more than context
 STREWN_THICKNESS = 16.0  # pixels across such a class
 WORTH_SHRINKING = 0.5  # a scale that keeps more of the pixels than this saves too little to pay for the blur
+DWARFED = 3.0  # a class this many times thicker than its small pieces hides them from a pooled Dice loss
 LEAST_SIDE = 2  # of a feature map
 
 
@@ -62,6 +63,16 @@ def picture_grid(facts: Sequence[Facts], patch_voxels: int) -> dict[str, Any]:
         scale = least / _thinnest(facts, None, [(1, 1)] * len(facts)).min()
         return {"scale": 1.0 if scale**2 > WORTH_SHRINKING else float(f"{scale:.2g}")}
     return {"size": [_round_side(side) for side in shape * scale]}
+
+
+def has_dwarfed_pieces(facts: Sequence[Facts]) -> bool:
+    """Whether most labelled cases have a class with many small pieces beside a large one."""
+    cases = [
+        any(DWARFED * (part.small_side or np.inf) < min(part.thickness) for part in case.structures.values())
+        for case in facts
+        if case.structures
+    ]
+    return sum(cases) > len(cases) / 2
 
 
 def patch(shape: Sequence[float], voxel: Sequence[float], patch_voxels: int) -> list[int]:

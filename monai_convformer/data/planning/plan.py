@@ -68,7 +68,7 @@ def plan(choices: Mapping[str, Any], listing: Listing, facts: Sequence[Facts], s
         "rotation": 180 if dims == 2 and len(task.get("mirror_axes", mirrors)) == 2 else 20,
         "zoom": 0.35 if dims == 2 else 0.15,
         "warp": 0.08 if dims == 2 else 0.0,
-        "batch_dice": not whole_image,
+        "batch_dice": not (whole_image or geometry.has_dwarfed_pieces(facts)),
         "iterations": recipe.iterations[dims],
         # Without a test split, the validation cases are the ones to be scored, so they must choose nothing.
         "keep": "best" if any(case.split == "test" for case in listing.cases) else "last",

@@ -41,7 +41,9 @@ def test_small_lesions_survive_beside_a_large_one(planned, shape):
     mask = large.copy()
     mask[shape[0] // 2 :] = dots(shape, 2, shape[0] // 4)[shape[0] // 2 :]
     assert np.prod(planned(large)[1]["label"].shape) < mask.size / 3
-    assert ndimage.label(planned(mask)[1]["label"][0])[1] == ndimage.label(mask)[1] > 8
+    task, sample = planned(mask)
+    assert ndimage.label(sample["label"][0])[1] == ndimage.label(mask)[1] > 8
+    assert not task.batch_dice and planned(mask & ~large)[0].batch_dice
 
 
 @given(st.integers(2, 3), st.integers(2, 5), st.data())
