@@ -111,9 +111,8 @@ def _crossings(facts: Sequence[Facts]) -> float:
     """How often a row or column of a typical labelled picture meets its most scattered class."""
 
     def most(case: Facts) -> float:
-        return max(
-            np.mean(part.voxels / np.multiply(part.thickness, case.shape[::-1])) for part in case.structures.values()
-        )
+        parts = case.structures.values()
+        return max(float(np.mean(part.voxels / np.multiply(part.thickness, case.shape[::-1]))) for part in parts)
 
     return float(np.median([most(case) for case in facts if case.structures]))
 
