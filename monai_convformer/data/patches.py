@@ -32,20 +32,29 @@ class Patches(torch.utils.data.Dataset):
         self.cases = CachedCases(data, transform, cache_dir)
         self.patch, self.foreground_share, self.seed = np.array(patch), foreground_share, seed
         self.canvas = self.patch + 2 * np.ceil(self.patch * (MARGIN - 1) / 2).astype(int)
+        self.rarity = np.zeros(256)  # where labels are partial, a class that few cases have drawn gets its share too
+        if len(self.cases.arrays(0)[3]):
+            drawn = [np.unique(label[0][tuple(at.T)]) for _, label, at, _ in map(self.cases.arrays, range(len(data)))]
+            self.rarity = 1 / np.bincount(np.concatenate(drawn), minlength=256).clip(min=1)
 
     def __getitem__(self, number: int) -> dict[str, torch.Tensor]:
         random = np.random.default_rng([self.seed, 0, number])
         lap, place = divmod(number, len(self.cases))
         image, label, points, known = self.cases.arrays(_case_order(self.seed, lap, len(self.cases))[place])
-        point = (
-            points[random.integers(len(points))] if len(points) and random.random() < self.foreground_share else None
-        )
+        on_class = len(points) and random.random() < self.foreground_share
+        point = self._point(label, points, random) if on_class else None
         if image.ndim - 1 > len(self.patch):
             index, point = (random.integers(image.shape[1]), None) if point is None else (point[0], point[1:])
             image, label = image[:, index], label[:, index]
         corner = self._corner(np.array(image.shape[1:]), point, random) - (self.canvas - self.patch) // 2
         patch = {"image": _crop(image, corner, self.canvas), "label": _crop(label, corner, self.canvas)}
         return patch | {"known": torch.tensor(known)} if len(known) else patch
+
+    def _point(self, label: np.ndarray, points: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        if not self.rarity.any():
+            return points[random.integers(len(points))]
+        weights = self.rarity[label[0][tuple(points.T)]]
+        return points[random.choice(len(points), p=weights / weights.sum())]
 
     def _corner(self, shape: np.ndarray, point: np.ndarray | None, random: np.random.Generator) -> np.ndarray:
         spare, overhang = shape - self.patch, np.round(SHIFT * self.patch).astype(int)

@@ -165,6 +165,12 @@ def test_the_foreground_share_is_spread_evenly_over_the_classes(patches, patch, 
     assert np.mean([(middle == 2).any() for middle in middles]) == pytest.approx(share / 2, abs=0.08)
 
 
+def test_a_class_that_few_cases_have_drawn_is_sought_more_often_in_those(make, case, task, tmp_path):
+    cases = [case] + [case | {"label": make.file(tmp_path / "c.nii", MASK * (MASK == 1))}] * 3
+    stream = Patches(cases, make.preprocessing(task(patch=[8] * 3, partial=True)), tmp_path / "cache", [8] * 3, 1, 0)
+    assert np.mean([(stream[number]["label"] == 2).any() for number in range(400)]) == pytest.approx(0.2, abs=0.04)
+
+
 def test_a_scan_smaller_than_the_patch_lies_in_zeros_and_each_lap_has_every_case(make, case, patches, tmp_path):
     empty = case | {"label": make.file(tmp_path / "c.nii", MASK * 0)}
     stream = patches([64] * 3, 0.5, cases=[case, empty])
