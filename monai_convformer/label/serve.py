@@ -39,7 +39,7 @@ def main() -> None:
     if not typed.studies.is_dir():
         raise UserError(f"--studies: {typed.studies} is not a folder.")
 
-    model = TrainedModel(typed.model).folder.resolve()
+    model = TrainedModel(typed.model).source.resolve()
     # The name goes into URLs, and these words in it would switch the stock app to another kind of task.
     name = re.sub(r"(?i)deepedit|deepgrow|detection|[^\w-]", "_", model.name, flags=re.ASCII)
     app = typed.app_dir or Path("runs", f"label-{name}")
@@ -63,7 +63,7 @@ def write_app(app: Path, copy: Path, model: Path, code: str) -> None:
     """A copy from an earlier start is kept, with its fine-tuning."""
     if (copy / WEIGHTS).is_file():
         known = [path for path in (copy / WEIGHTS, copy / ROUNDS / "0" / WEIGHTS) if path.is_file()]
-        if files_digest([model / WEIGHTS]) not in (files_digest([path]) for path in known):
+        if files_digest([TrainedModel(model).weights]) not in (files_digest([path]) for path in known):
             raise UserError(f"{copy} is a copy of another model than {model}. Use another --app_dir.")
     elif app.exists() and not copy.is_dir() and (app.is_file() or any(app.iterdir())):
         raise UserError(f"--app_dir: {app} holds other things. Use a new folder.")

@@ -4,7 +4,9 @@ import json
 import os
 import shutil
 import signal
+import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,8 +19,10 @@ from monai_convformer.commands import crossval as command
 from monai_convformer.commands.crossval import training
 from monai_convformer.commands.crossval.training import Device, devices_for
 from monai_convformer.commands.package import package
+from monai_convformer.label import serve
 from monai_convformer.reports.tables import read_csv
 from monai_convformer.trained.locations import SPLIT
+from monai_convformer.trained.model import TrainedModel
 from monai_convformer.workflows import BudgetTrainer
 from tests.workflows.support import assert_same_run, contents, flags, read, write_dataset, write_task
 
@@ -280,3 +284,13 @@ def test_its_archive_holds_every_fold_and_the_pooled_scores(done, tmp_path):
     bundle = tmp_path / "convformer_study"
     assert read(bundle / "models/metrics.json") == read(done / "evaluation/metrics.json") | {"out_of_fold": True}
     assert len(load(bundle).others) == 1
+
+
+def test_monai_label_is_given_every_fold(done, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "monailabel.main", SimpleNamespace(Main=lambda: SimpleNamespace(run=list)))
+    monkeypatch.setenv("MONAI_LABEL_DATASTORE_FILE_EXT", "[]")
+    monkeypatch.setattr(serve, "act_as_command", list)
+    for _ in range(2):  # a restart knows its copy
+        monkeypatch.setattr(sys, "argv", ["serve", f"--model={done}", f"--studies={done}", f"--app_dir={tmp_path}"])
+        serve.main()
+    assert TrainedModel(tmp_path / "model" / done.name).digest == TrainedModel(done).digest
