@@ -3,8 +3,9 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 scripts/setup.sh "[dev]"
-# An independent reader of RTSTRUCT. Its own requirements would bring an OpenCV that needs a screen's libraries.
-.venv/bin/python -m pip install --quiet --no-deps rt-utils
+# An independent reader of RTSTRUCT. Its own requirements would bring an OpenCV that needs a screen's libraries,
+# and it lies apart because it installs a package named `tests`.
+[ -d .venv/rt-utils ] || .venv/bin/python -m pip install --quiet --no-deps --target .venv/rt-utils rt-utils
 scripts/monailabel.sh --install
 
 .venv/bin/ruff check .

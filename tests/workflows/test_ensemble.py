@@ -77,7 +77,7 @@ def test_an_array_gets_the_mask_of_its_picture(trained, dataset):
     assert model(rgb[:3], channel_axis=-1).shape == (3, 32)
     assert "one 2D image" in failure(model, rgb[None])
     assert "array of real numbers" in failure(model, None)
-    assert "only with an array" in failure(model, path, spacing=(1, 1))
+    assert "only with an array" in failure(model, path, channel_axis=0)
 
 
 def test_an_array_gets_the_mask_of_its_volume(volumes):

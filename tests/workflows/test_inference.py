@@ -121,7 +121,7 @@ def test_work_is_done_again_for_another_input_model_or_setting(predict, predicte
     torch.save(state, copy / "models/model.pt")
     before = contents(out)
     for change in ({"model": str(copy)}, {"inferer#overlap": 0.1}, {"mirror": True}):
-        assert "a_seg.png: was made by another model or with other settings" in failure(predict, **change)
+        assert "_seg.png: was made by another model or with other settings" in failure(predict, **change)
     assert contents(out) == before
     predict(model=str(copy), overwrite=True)
     predict(model=str(copy), overwrite=True, **{"inferer#overlap": 0.1})

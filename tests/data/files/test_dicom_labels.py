@@ -1,5 +1,6 @@
 """RT Structure Sets and DICOM SEG, against files that other libraries write and read."""
 
+import sys
 from pathlib import Path
 
 import highdicom as hd
@@ -104,7 +105,8 @@ def test_a_written_structure_set_is_read_back(tmp_path, geometry):
 
 
 @pytest.mark.parametrize("geometry", ["even", "oblique"])
-def test_rt_utils_reads_ours_and_we_read_its(tmp_path, geometry):
+def test_rt_utils_reads_ours_and_we_read_its(tmp_path, monkeypatch, geometry):
+    monkeypatch.syspath_prepend(Path(sys.prefix, "rt-utils"))  # where scripts/test.sh puts it
     builder = pytest.importorskip("rt_utils").RTStructBuilder
     scan = series(tmp_path / "ct", geometry, spacing=(0.7, 0.7))  # it takes rows for columns where they differ
     for file in scan.source.iterdir():  # and needs square slices

@@ -93,8 +93,9 @@ def test_slicer_segmentations(shared):
     scan = read_scan(folder / "CTChest4.nrrd")
     labels = read_labels(folder / "Segmentation.seg.nrrd", scan)
     assert labels.names[5] == "right lung" and np.median(scan.array[0][labels.values == 5]) < -600
-    with pytest.raises(UserError, match=r"SegmentationOverlapping\.seg\.nrrd.*'overlapping sphere' overlap"):
-        read_labels(folder / "SegmentationOverlapping.seg.nrrd", scan)
+    layered = read_labels(folder / "SegmentationOverlapping.seg.nrrd", scan)
+    shared_by = [{layered.names[part] for part in parts} for parts in layered.overlaps.values()]
+    assert shared_by and all("overlapping sphere" in names for names in shared_by)
 
 
 def test_acdc_has_its_true_spacing_and_is_not_ct(shared):
