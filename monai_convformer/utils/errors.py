@@ -1,6 +1,7 @@
 """Users' mistakes: one exception, and its wording."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 MOST_SHOWN = 8  # problems in one message
@@ -15,6 +16,17 @@ def user_error(error: BaseException | None) -> UserError | None:
     while error is not None and not isinstance(error, UserError):
         error = error.__cause__
     return error
+
+
+@contextmanager
+def plain_mistakes() -> Iterator[None]:
+    """Raise a user's mistake as itself, without what MONAI wrapped around it."""
+    try:
+        yield
+    except RuntimeError as error:
+        if mistake := user_error(error):
+            raise mistake from None
+        raise
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -11,7 +11,7 @@ from monai.bundle import ConfigParser
 
 from monai_convformer.options import EvaluateOptions, Options, PredictOptions, TrainOptions
 from monai_convformer.trained.locations import OWN_BUNDLE, stock_config
-from monai_convformer.utils.errors import user_error
+from monai_convformer.utils.errors import plain_mistakes
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.config import Config
 
@@ -48,9 +48,5 @@ def as_call() -> Iterator[None]:
             logger.addHandler(console := logging.StreamHandler(sys.stdout))
             undo.callback(logger.removeHandler, console)
         undo.enter_context(torch.random.fork_rng(range(torch.cuda.device_count() * torch.cuda.is_initialized())))
-        try:
+        with plain_mistakes():
             yield
-        except RuntimeError as error:
-            if mistake := user_error(error):
-                raise mistake from None
-            raise

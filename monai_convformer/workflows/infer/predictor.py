@@ -3,7 +3,6 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
@@ -27,7 +26,7 @@ from monai_convformer.options import LoadOptions, PixelSpacing
 from monai_convformer.trained.locations import OWN_BUNDLE
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.training.precision import autocast, half_type
-from monai_convformer.utils.errors import UserError, user_error
+from monai_convformer.utils.errors import UserError, plain_mistakes
 from monai_convformer.utils.storage import read_json
 from monai_convformer.utils.validation import Checked, checked
 from monai_convformer.workflows.config import Config
@@ -81,7 +80,7 @@ class Predictor:
         """As the `inference.json` of `bundle` builds it, with the options that choose a model."""
         options = {name: value for name, value in checked(LoadOptions, typed, "--") if name in typed}
         config = Config(ConfigParser(read_json(bundle / "configs/inference.json") | options | {"bundle_root": bundle}))
-        with _unwrapped():
+        with plain_mistakes():
             config.prepare()
             return cls.of(config, **{name: config[name] for name in ("postprocessing", "others", "screen")})
 
@@ -106,7 +105,7 @@ class Predictor:
 
     def case(self, image: Any, **geometry: Any) -> Case:
         """The preprocessed image, with its logits. A scan over time is refused."""
-        with _unwrapped():
+        with plain_mistakes():
             return self.with_logits([self.preprocessing(self._data(image, geometry))])[0]
 
     def frames(self, case: Case) -> Iterator[Case]:
@@ -167,7 +166,7 @@ class Predictor:
 
     def _result(self, of_case: Callable[[Case], np.ndarray], image: Any, geometry: dict[str, Any]) -> np.ndarray:
         """What `of_case` makes of the image's logits, or of each frame's, with the axes that the caller's image has."""
-        with _unwrapped():
+        with plain_mistakes():
             case = self.preprocessing(self._data(image, geometry) | {"by_frames": True})
             if "loop" not in case:
                 return as_given(as_in_file(of_case(self.with_logits([case])[0]), case["scan"]), case["scan"])
@@ -198,13 +197,3 @@ class Predictor:
 def other_members(model: TrainedModel, config: Config) -> list[Predictor]:
     """The rest of an ensemble, each as `config` would build it alone."""
     return [Predictor.of(config.with_values(model=other.folder)) for other in model.others]
-
-
-@contextmanager
-def _unwrapped() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        if mistake := user_error(error):
-            raise mistake from None
-        raise
