@@ -41,6 +41,8 @@ class DeepDiceCELoss(nn.Module):
 
     Args:
         batch: Dice pools the samples of all ranks, which steadies it where most patches lack most classes.
+        smooth: is added above and below in Dice. By default it is 1, which rewards an empty answer to an empty patch.
+            With `regions` it is next to nothing, since that reward can silence a structure that few patches hold.
         regions: the classes that make up each structure, where structures overlap or labels are partial. Dice is then
             that of the structures, and a label beyond the classes marks a voxel that does not count.
     """
@@ -48,10 +50,11 @@ class DeepDiceCELoss(nn.Module):
     members: Tensor
 
     def __init__(
-        self, batch: bool = False, smooth: float = 1.0, regions: Sequence[Sequence[int]] | None = None
+        self, batch: bool = False, smooth: float | None = None, regions: Sequence[Sequence[int]] | None = None
     ) -> None:
         super().__init__()
-        self.batch, self.smooth, self.regions = batch, smooth, regions
+        self.batch, self.regions = batch, regions
+        self.smooth = (1e-5 if regions else 1.0) if smooth is None else smooth
         classes = range(max(map(max, regions or [[0]])) + 1)
         self.register_buffer("members", torch.tensor([[float(c in one) for c in classes] for one in regions or ()]))
 

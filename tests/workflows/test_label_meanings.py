@@ -198,10 +198,16 @@ def test_joined_layers_keep_every_structure(seed, count):
         np.testing.assert_array_equal(np.isin(labels.values, within), mask)
 
 
+def test_patches_without_a_structure_do_not_reward_silencing_it():
+    loss, label = DeepDiceCELoss(batch=True, regions=[[1]]), torch.zeros(2, 1, 64, 64)
+    faint, silent = (torch.cat([label, label + logit], dim=1) for logit in (-7, -12))
+    assert 0 < loss(faint, label) - loss(silent, label) < 0.01
+
+
 def test_the_loss_is_the_plain_one_on_full_labels_and_blind_to_the_rest():
     torch.manual_seed(0)
     logits, label = torch.randn(2, 3, 8, 8, requires_grad=True), torch.randint(3, (2, 1, 8, 8))
-    partial = DeepDiceCELoss(regions=[[1], [2]])
+    partial = DeepDiceCELoss(smooth=1, regions=[[1], [2]])
     assert partial(logits, label).item() == pytest.approx(DeepDiceCELoss()(logits, label).item(), rel=1e-5)
 
     label[:, :, 4:] = UNLABELLED
