@@ -75,10 +75,8 @@ class CachedCases(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> dict[str, Any]:
         image, label, _, known = self.arrays(index)
-        arrays, meta = (
-            {"image": image.astype(np.float32), "label": np.array(label)},
-            {"filename_or_obj": self.name(index)},
-        )
+        arrays = {"image": image.astype(np.float32), "label": np.array(label)}
+        meta = {"filename_or_obj": self.name(index)}
         return {key: MetaTensor(array, meta=dict(meta)) for key, array in arrays.items()} | {"known": known.tolist()}
 
     def name(self, index: int) -> str:

@@ -32,10 +32,8 @@ class Patches(torch.utils.data.Dataset):
         self.cases = CachedCases(data, transform, cache_dir)
         self.patch, self.foreground_share, self.seed = np.array(patch), foreground_share, seed
         self.canvas = self.patch + 2 * np.ceil(self.patch * (MARGIN - 1) / 2).astype(int)
-        self.rarity = np.zeros(256)  # where labels are partial, a class that few cases have drawn gets its share too
-        if len(self.cases.arrays(0)[3]):
-            drawn = [np.unique(label[0][tuple(at.T)]) for _, label, at, _ in map(self.cases.arrays, range(len(data)))]
-            self.rarity = 1 / np.bincount(np.concatenate(drawn), minlength=256).clip(min=1)
+        *_, known = self.cases.arrays(0)
+        self.rarity = _rarity(self.cases) if len(known) else None  # only partial labels say what is known
 
     def __getitem__(self, number: int) -> dict[str, torch.Tensor]:
         random = np.random.default_rng([self.seed, 0, number])
@@ -51,9 +49,9 @@ class Patches(torch.utils.data.Dataset):
         return patch | {"known": torch.tensor(known)} if len(known) else patch
 
     def _point(self, label: np.ndarray, points: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        if not self.rarity.any():
+        if self.rarity is None:
             return points[random.integers(len(points))]
-        weights = self.rarity[label[0][tuple(points.T)]]
+        weights = self.rarity[_classes_at(label, points)]
         return points[random.choice(len(points), p=weights / weights.sum())]
 
     def _corner(self, shape: np.ndarray, point: np.ndarray | None, random: np.random.Generator) -> np.ndarray:
@@ -88,3 +86,13 @@ class StepBatches(torch.utils.data.Sampler[list[int]]):
         for step in itertools.count(self.start):
             first = (step * world_size() + rank()) * self.batch_size
             yield list(range(first, first + self.batch_size))
+
+
+def _classes_at(label: np.ndarray, points: np.ndarray) -> np.ndarray:
+    return label[0][tuple(points.T)]
+
+
+def _rarity(cases: CachedCases) -> np.ndarray:
+    """By class, one over the number of cases that have it, so that a class that few have drawn gets its share too."""
+    drawn = [np.unique(_classes_at(label, points)) for _, label, points, _ in map(cases.arrays, range(len(cases)))]
+    return 1 / np.bincount(np.concatenate(drawn), minlength=256).clip(min=1)

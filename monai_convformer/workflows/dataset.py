@@ -148,13 +148,11 @@ def study(
     cases = [case for case in cases if case.name not in odd]
     if every_problem:
         load, resample = LoadScand(task), ToWorkingGridd(task)
-        problems += map_cases(lambda case: resample(load(as_data(case, "reference")))["grid"], cases, "Checking")[1]
+        _, failed = map_cases(lambda case: resample(load(as_data(case, "reference")))["grid"], cases, "Checking")
     else:
         space = LabelSpace(task)
-        problems += map_cases(lambda case: space.truth(facts[case.name].labels(Path(case.labels[0]))).known, cases, "")[
-            1
-        ]
-    refuse(problems, most)
+        _, failed = map_cases(lambda case: space.truth(facts[case.name].labels(Path(case.labels[0]))).known, cases, "")
+    refuse([*problems, *failed], most)
     return Study(task, split, facts, ties)
 
 
