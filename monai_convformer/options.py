@@ -135,7 +135,7 @@ class DatasetOptions(Options):
 
 
 class PrecisionOptions(Options):
-    amp: bool = option("mixed precision on a GPU", True)
+    amp: bool = option("mixed precision, on a GPU and on a CPU with bfloat16", True)
 
 
 class PlanOptions(DatasetOptions):

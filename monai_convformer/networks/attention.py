@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from monai_convformer.networks.tokens import voxel_indices
-from monai_convformer.ops import deformable_attention
+from monai_convformer.ops import deformable_attention, softmax
+from monai_convformer.ops.runtime.dispatch import is_eager_cpu_work, remembered
 
 
 def level_sides(shapes: list[list[int]], device: torch.device) -> Tensor:
@@ -17,6 +18,13 @@ def level_sides(shapes: list[list[int]], device: torch.device) -> Tensor:
 def reference_points(shapes: list[list[int]], sides: Tensor) -> Tensor:
     """The centre of each token's own voxel, from 0 to 1 across its level: (tokens, dims)."""
     return torch.cat([(voxel_indices(shape, sides.device) + 0.5) / sides[i] for i, shape in enumerate(shapes)])
+
+
+def frame(shapes: list[list[int]], grid: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
+    """What offsets start from, and their unit, flat like a token's offsets so that the innermost loop is long."""
+    sides = level_sides(shapes, device)
+    centres = reference_points(shapes, sides).repeat(1, grid[0] * grid[1] * grid[2])
+    return centres, sides.reciprocal()[:, None].expand(grid).flatten()
 
 
 def initial_offsets(dims: int, heads: int, points: int) -> Tensor:
@@ -47,16 +55,19 @@ class DeformableSelfAttention(nn.Module):
 
     def sampling(self, query: Tensor, shapes: list[list[int]]) -> tuple[Tensor, Tensor]:
         """Where each query samples and with what weight, as `deformable_attention` takes them."""
-        sides = level_sides(shapes, query.device)
-        grid = [self.heads, len(shapes), self.points, sides.shape[1]]
-        # Flat operands keep the innermost loop long. They are float32, so the locations are too under autocast.
-        voxel = sides.reciprocal()[:, None].expand(grid).flatten()
-        centres = reference_points(shapes, sides).repeat(1, grid[0] * grid[1] * grid[2])
+        grid = [self.heads, len(shapes), self.points, len(shapes[0])]
+        centres, voxel = self._frame(query, shapes, grid)  # float32, so the locations are too under autocast
         locations = torch.addcmul(centres, self.offsets(query), voxel).unflatten(-1, grid)
-        weights = self.weights(query).unflatten(-1, [self.heads, -1]).softmax(dim=-1)
+        weights = softmax(self.weights(query).unflatten(-1, [self.heads, -1]), self.backend)
         return locations, weights.unflatten(-1, grid[1:3])
 
     def forward(self, tokens: Tensor, position: Tensor, shapes: list[list[int]]) -> Tensor:
         locations, weights = self.sampling(tokens + position, shapes)
         value = self.value(tokens).unflatten(-1, [self.heads, -1])
         return self.output(deformable_attention(value, shapes, locations, weights, self.backend))
+
+    def _frame(self, query: Tensor, shapes: list[list[int]], grid: list[int]) -> tuple[Tensor, Tensor]:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only if this test stands alone)
+            if is_eager_cpu_work(self.backend, query):
+                return remembered(frame, shapes, grid, query.device)
+        return frame(shapes, grid, query.device)

@@ -8,18 +8,18 @@ from monai_convformer.networks.attention import DeformableSelfAttention
 from monai_convformer.networks.blocks import DepthwiseConv, Recomputable
 from monai_convformer.networks.position import PositionalEncoding
 from monai_convformer.networks.presets import Architecture, Variant
+from monai_convformer.ops import add_norm
 
 
 class AddNorm(nn.LayerNorm):
-    """LN(x + dropout(update)), in the precision of `x`: autocast would double the size of all that follows."""
+    """LN(x + dropout(update))."""
 
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int, dropout: float, backend: str) -> None:
         super().__init__(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout, self.backend = nn.Dropout(dropout), backend
 
     def forward(self, x: Tensor, update: Tensor) -> Tensor:  # type: ignore[override]
-        total = x + self.dropout(update)
-        return nn.functional.layer_norm(total, self.normalized_shape, self.weight, self.bias, self.eps).to(x.dtype)
+        return add_norm(x, self.dropout(update), self.weight, self.bias, self.eps, self.backend)
 
 
 class ConvFeedForward(nn.Module):
@@ -29,7 +29,7 @@ class ConvFeedForward(nn.Module):
         super().__init__()
         hidden = width * size.expansion
         self.mlp = nn.Sequential(nn.Linear(width, hidden), nn.GELU(), nn.Linear(hidden, width))
-        self.norm = AddNorm(width, size.dropout)
+        self.norm = AddNorm(width, size.dropout, backend)
         self.conv = DepthwiseConv(width, kernel, bias=True, backend=backend) if conv else None
 
     def forward(self, tokens: Tensor, shapes: list[list[int]]) -> Tensor:
@@ -70,7 +70,7 @@ class EnhancedDeTrans(nn.Module):
         self.layers = nn.ModuleList(
             DeTransLayer(
                 DeformableSelfAttention(len(kernel), width, heads, levels, size.points, backend),
-                AddNorm(width, size.dropout),
+                AddNorm(width, size.dropout, backend),
                 ConvFeedForward(width, kernel, size, variant.conv_ffm, backend),
             )
             for _ in range(depth)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from monai_convformer.networks.blocks import DepthwiseConv
+from monai_convformer.ops.runtime.dispatch import is_eager_cpu_work, remembered
 
 
 def sinusoid(shape: list[int], width: int, device: torch.device) -> Tensor:
@@ -43,10 +44,17 @@ class PositionalEncoding(nn.Module):
         super().__init__()
         self.level = nn.Parameter(torch.zeros(levels, width))
         self.learned = ConvPosition(width, kernel, backend) if enhanced else None
+        self.backend = backend
 
     def forward(self, tokens: Tensor, shapes: list[list[int]]) -> Tensor:
-        fixed = [sinusoid(shape, tokens.shape[-1], tokens.device) + self.level[i] for i, shape in enumerate(shapes)]
+        fixed = [self._sinusoid(tokens, shape) + self.level[i] for i, shape in enumerate(shapes)]
         position = torch.cat(fixed).to(tokens.dtype)
         if self.learned is not None:
             position = position + self.learned(tokens, shapes)
         return position
+
+    def _sinusoid(self, tokens: Tensor, shape: list[int]) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only if this test stands alone)
+            if is_eager_cpu_work(self.backend, tokens):
+                return remembered(sinusoid, shape, tokens.shape[-1], tokens.device)
+        return sinusoid(shape, tokens.shape[-1], tokens.device)

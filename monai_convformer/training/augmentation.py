@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from monai_convformer.ops import sample_patches
 from monai_convformer.training.samples import BatchTransform
 
 THICK = 2.0  # an axis whose spacing is this many times the others' is the one that slices were taken along
@@ -19,6 +20,11 @@ def _uniform(*shape: int) -> Tensor:
 
 def _sometimes(count: int, probability: float) -> Tensor:
     return (torch.rand(count) < probability).float()
+
+
+def _curves(side: int, mode: str) -> Tensor:
+    """(knots, side): each knot's share of each voxel."""
+    return F.interpolate(torch.eye(WARP_KNOTS)[None, :, None], (1, side), mode=mode, align_corners=True)[0, :, 0]
 
 
 class RandBatchAffined(BatchTransform):
@@ -39,6 +45,7 @@ class RandBatchAffined(BatchTransform):
         self.spacing = torch.tensor(spacing or [1.0] * len(patch))
         self.fine = self.spacing < THICK * self.spacing.min()  # no rotation through thick slices
         self.planes = (self.fine[:, None] & self.fine).triu(1)
+        self.curves = [_curves(side, "bicubic" if len(patch) == 2 else "bilinear") for side in patch]
 
     def matrices(self, count: int) -> Tensor:
         """(count, dims, dims): from an offset in the patch to one in the input, in voxels and tensor axis order."""
@@ -51,31 +58,28 @@ class RandBatchAffined(BatchTransform):
         return in_millimetres * self.spacing / self.spacing[:, None]
 
     def _displacements(self, count: int, device: torch.device) -> Tensor:
-        """A smooth random field, in grid_sample's coordinates."""
+        """A smooth random field, (count, dims, *patch), in the grid's coordinates."""
         dims = len(self.patch)
-        size = self.warp * _sometimes(count, self.prob)[:, None] * self.fine.flip(0)
-        knots = _uniform(count, dims, *[WARP_KNOTS] * dims) * size.view(count, dims, *[1] * dims)
-        mode = "bicubic" if dims == 2 else "trilinear"
-        return F.interpolate(knots.to(device, non_blocking=True), self.patch, mode=mode, align_corners=True).movedim(
-            1, -1
-        )
+        size = self.warp * _sometimes(count, self.prob)[:, None] * self.fine
+        field = _uniform(count, dims, *[WARP_KNOTS] * dims).flip(1) * size.view(count, dims, *[1] * dims)
+        field = field.to(device, non_blocking=True)
+        for curves in self.curves:  # each spreads the first axis of knots, and leaves it last
+            field = field.movedim(2, -1) @ curves.to(device, non_blocking=True)
+        return field
 
     def transform(self, batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        image, label = batch["image"].float(), batch["label"]
+        image, dims = batch["image"].float(), len(self.patch)
         matrices = self.matrices(len(image)) / (torch.tensor(image.shape[2:])[:, None] / 2)
-        matrices = matrices.flip(1).to(image.device, non_blocking=True)  # grid_sample reads the last axis first
+        matrices = matrices.to(image.device, non_blocking=True)
         grid = image.new_zeros(())
         for axis, side in enumerate(self.patch):
             offsets = torch.arange(side, device=image.device) - (side - 1) / 2
-            along_axis = [side if other == axis else 1 for other in range(len(self.patch))]
-            grid = grid + (offsets[:, None] * matrices[:, None, :, axis]).view(len(image), *along_axis, -1)
+            along_axis = [side if other == axis else 1 for other in range(dims)]
+            grid = grid + (matrices[:, :, axis, None] * offsets).view(len(image), dims, *along_axis)
         if self.warp:
             grid = grid + self._displacements(len(image), image.device)
-        return {
-            **batch,
-            "image": F.grid_sample(image, grid, "bilinear", align_corners=False),
-            "label": F.grid_sample(label.float(), grid, "nearest", align_corners=False).to(label.dtype),
-        }
+        image, label = sample_patches(image, batch["label"], grid)
+        return {**batch, "image": image, "label": label}
 
 
 class RandBatchIntensityd(BatchTransform):

@@ -7,6 +7,7 @@ from monai.losses import DeepSupervisionLoss
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from monai_convformer.ops import dice_sums
 from monai_convformer.utils.distributed import sum_over_ranks
 
 
@@ -18,12 +19,12 @@ def scales(logits: Tensor | Sequence[Tensor], label: Tensor) -> Sequence[Tensor]
 
 
 def over_scales(loss: Callable[[Tensor, Tensor], Tensor], logits: Tensor | Sequence[Tensor], label: Tensor) -> Tensor:
-    """The mean of `loss` over the outputs, in float32, where each counts half as much as the finer one before it."""
+    """The mean of `loss` over the outputs, where each counts half as much as the finer one before it."""
     losses, weights = [], []
     for level, scale in enumerate(scales(logits, label)):
         target = label if scale.shape[2:] == label.shape[2:] else F.interpolate(label.float(), scale.shape[2:])
         weights.append(0.5**level)
-        losses.append(weights[-1] * loss(scale.float(), target))
+        losses.append(weights[-1] * loss(scale, target))
     return torch.stack(losses).sum() / sum(weights)
 
 
@@ -32,8 +33,8 @@ def for_deep_supervision(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
     if isinstance(loss, DeepDiceCELoss):
         return loss
     if isinstance(loss, DeepSupervisionLoss):
-        return lambda logits, label: loss([*scales(logits, label)], label.float())
-    return lambda logits, label: over_scales(loss, logits, label.float())
+        return lambda logits, label: loss([scale.float() for scale in scales(logits, label)], label.float())
+    return lambda logits, label: over_scales(lambda scale, target: loss(scale.float(), target), logits, label.float())
 
 
 class DeepDiceCELoss(nn.Module):
@@ -63,22 +64,10 @@ class DeepDiceCELoss(nn.Module):
         return over_scales(lambda scale, target: self._one_scale(scale, target, known), logits, label)
 
     def _one_scale(self, logits: Tensor, label: Tensor, known: Tensor | None) -> Tensor:
-        # Classes go outermost: a softmax over a short innermost axis does not vectorise.
-        log_p = logits.flatten(2).contiguous().log_softmax(dim=1)
-        target = (label.flatten(2) == torch.arange(log_p.shape[1], device=label.device)[:, None]).float()
+        drawn = None
         if self.regions:
-            cross_entropy, p, target = self._of_structures(log_p, target, known)
-        else:
-            cross_entropy, p, target = -(log_p * target).sum() / label.numel(), log_p[:, 1:].exp(), target[:, 1:]
-        sums = torch.stack([(p * target).sum(dim=2), p.sum(dim=2) + target.sum(dim=2)])
+            members = F.pad(self.members, (0, logits.shape[1] - self.members.shape[1]))
+            drawn = members.expand(len(label), -1, -1) if known is None else members * known[:, :, None]
+        cross_entropy, sums = dice_sums(logits, label, drawn)
         overlap, total = sum_over_ranks(sums.sum(dim=1)) if self.batch else sums
         return cross_entropy + 1 - ((2 * overlap + self.smooth) / (total + self.smooth)).mean()
-
-    def _of_structures(self, log_p: Tensor, target: Tensor, known: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """The cross-entropy of all classes that agree with what was drawn, and the structures' shares and masks."""
-        members = F.pad(self.members, (0, log_p.shape[1] - self.members.shape[1]))
-        drawn = members.expand(len(target), -1, -1) if known is None else members * known[:, :, None]
-        alike = (drawn[:, :, :, None] == drawn[:, :, None]).all(dim=1).float()
-        p, counted = log_p.exp(), target.sum(dim=1, keepdim=True)
-        likelihood = (alike @ target * p).sum(dim=1, keepdim=True) + (1 - counted)
-        return -(likelihood + 1e-20).log().sum() / counted.sum().clamp(min=1), drawn @ p * counted, drawn @ target

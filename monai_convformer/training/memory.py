@@ -7,6 +7,8 @@ from math import prod
 import torch
 from torch import Tensor, nn
 
+from monai_convformer.training.precision import autocast
+
 PROBE_SIDE = 32
 
 
@@ -24,8 +26,9 @@ def saved_bytes(network: nn.Module, image: Tensor) -> int:
     return sum(size for address, size in sizes.items() if address not in weights)
 
 
-def step_bytes(network: nn.Module, batch_shape: Sequence[int]) -> int:
-    """A lower bound in float32: activations, scaled up from a small patch, and the optimiser's share."""
+def step_bytes(network: nn.Module, batch_shape: Sequence[int], dtype: torch.dtype | None = None) -> int:
+    """A lower bound, in `dtype`: activations, scaled up from a small patch, and the optimiser's share."""
     probe = [2, batch_shape[1], *(min(side, PROBE_SIDE) for side in batch_shape[2:])]
-    activations = saved_bytes(deepcopy(network).train(), torch.zeros(probe)) * prod(batch_shape) // prod(probe)
+    with autocast(torch.device("cpu"), dtype):
+        activations = saved_bytes(deepcopy(network).train(), torch.zeros(probe)) * prod(batch_shape) // prod(probe)
     return activations + 3 * sum(parameter.nbytes for parameter in network.parameters())

@@ -1,12 +1,12 @@
 """AdamW, as in the paper, and Muon, which gets further in a short run."""
 
 from collections import defaultdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from monai_convformer.training.precision import half_type
 from monai_convformer.training.replay import Replay
 
 LEAST_MATRIX_SIDE = 16  # thinner weights are first layers, heads and depth-wise kernels, which do better on AdamW
@@ -31,11 +31,12 @@ def _is_matrix(weight: Tensor) -> bool:
 class Muon(torch.optim.AdamW):
     """Orthogonalised momentum for the groups marked `orthogonal`, and AdamW for the others.
 
-    torch's own Muon takes no convolution kernels, and computes in bfloat16, which most CPUs only emulate.
+    torch's own Muon takes no convolution kernels, and always computes in bfloat16, which many CPUs only emulate.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        self.dtype = torch.float32  # of the orthogonalisation; a training step in bfloat16 sets its own
         self._replays: dict[tuple[int, ...], Replay] = {}
 
     @torch.no_grad()
@@ -52,47 +53,47 @@ class Muon(torch.optim.AdamW):
         gradients, averages = [w.grad for w in weights], [self.state[w]["momentum"] for w in weights]
         torch._foreach_lerp_(averages, gradients, 1 - momentum)
         torch._foreach_lerp_(gradients, averages, momentum)  # Nesterov's look ahead
-        key = tuple(map(id, weights))
+        key, directions = tuple(map(id, weights)), partial(_directions, self.dtype)
         if weights[0].is_cuda and key not in self._replays:
-            self._replays[key] = Replay(_directions)
+            self._replays[key] = Replay(directions)
         torch._foreach_mul_(weights, 1 - rate * weight_decay)
-        torch._foreach_add_(weights, self._replays.get(key, _directions)(*gradients), alpha=-rate)
+        torch._foreach_add_(weights, self._replays.get(key, directions)(*gradients), alpha=-rate)
         for weight in weights:
             weight.grad = None  # so that AdamW passes over it
 
 
-def _directions(*gradients: Tensor) -> list[Tensor]:
+def _directions(dtype: torch.dtype, *gradients: Tensor) -> list[Tensor]:
     """Each gradient orthogonalised, at the typical size of AdamW's updates so that one learning rate serves both."""
-    by_shape = defaultdict(list)
-    for gradient in gradients:
-        by_shape[gradient.shape].append(gradient)
-    found = {}
-    for shape, alike in by_shape.items():
-        stacked = torch.stack([gradient.movedim(1, -1) for gradient in alike])  # as channels-last weights lie in memory
-        matrices = stacked.flatten(2)
-        directions = orthogonalise(matrices) * (0.2 * max(matrices.shape[1:]) ** 0.5)
-        found[shape] = iter(directions.reshape(stacked.shape).movedim(-1, 2))
-    return [torch.empty_like(gradient).copy_(next(found[gradient.shape])) for gradient in gradients]
+    directions = [torch.empty_like(gradient) for gradient in gradients]
+    by_rows = defaultdict(list)
+    for index, gradient in enumerate(gradients):
+        matrix = gradient.movedim(1, -1).flatten(1).to(dtype)  # as channels-last weights lie in memory
+        is_tall = matrix.shape[0] > matrix.shape[1]
+        by_rows[min(matrix.shape)].append((directions[index].movedim(1, -1), matrix.T if is_tall else matrix, is_tall))
+    for alike in by_rows.values():
+        for (direction, _, is_tall), done in zip(alike, orthogonalise([entry[1] for entry in alike]), strict=True):
+            done *= 0.2 * done.shape[1] ** 0.5
+            direction.copy_((done.T if is_tall else done).reshape_as(direction))
+    return directions
 
 
-def orthogonalise(matrices: Tensor, steps: int = 5) -> Tensor:
-    """Push every singular value of each matrix towards 1, by the quintic Newton-Schulz iteration of Muon."""
-    if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT, steps).mT
-    x = matrices / matrices.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
-    if half_type(x.device) == torch.bfloat16:
-        x = x.bfloat16()
-    # Steps on the small Gram matrix alone spare most products with a wide one, but bfloat16 is too coarse for them.
-    together = steps if x.dtype != torch.bfloat16 and x.shape[2] >= 2 * x.shape[1] else 1
-    for _ in range(steps // together):
-        gram = x @ x.mT
-        product = factor = _factor(gram)
-        for _ in range(together - 1):
+def orthogonalise(matrices: list[Tensor]) -> list[Tensor]:
+    """Push the singular values of wide matrices, all with as many rows, towards 1 by five of Muon's quintic steps.
+
+    The steps are taken on the small Gram matrices, all at once. bfloat16 is too coarse for five in a row.
+    """
+    for turn, steps in enumerate((3, 2) if matrices[0].dtype == torch.bfloat16 else (5,)):
+        gram = torch.stack([x @ x.T for x in matrices])
+        square = 1 if turn else gram.diagonal(dim1=1, dim2=2).sum(dim=1).clamp_min(1e-24)[:, None, None]
+        gram /= square
+        factor = _factor(gram)
+        product = factor / square**0.5
+        for _ in range(steps - 1):
             gram = factor @ gram @ factor
             factor = _factor(gram)
             product = factor @ product
-        x = product @ x
-    return x.to(matrices.dtype)
+        matrices = [left @ x for left, x in zip(product, matrices, strict=True)]
+    return matrices
 
 
 def _factor(gram: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """One update of the weights."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -11,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from monai_convformer.networks import ConvFormer
 from monai_convformer.training.loss import DeepDiceCELoss, for_deep_supervision, scales
+from monai_convformer.training.optimizers import Muon
 from monai_convformer.training.precision import autocast, half_type
 from monai_convformer.training.replay import Replay
 from monai_convformer.training.shared_norm import share_statistics
@@ -23,7 +25,7 @@ MOST_GRADIENT_NORM = 12.0
 
 
 class TrainingStep:
-    """Forward, backward and update, in mixed precision on a GPU and over all ranks under torchrun.
+    """Forward, backward and update, in mixed precision where that is faster, and over all ranks under torchrun.
 
     With `replay`, one GPU records the forward and backward pass as a CUDA graph, so batches must keep their shape.
     By default it does wherever that is known to be safe.
@@ -40,7 +42,9 @@ class TrainingStep:
         replay: bool | None = None,
     ) -> None:
         self.parameters, self.optimizer = list(network.parameters()), optimizer
-        self.dtype = half_type(self.parameters[0].device) if amp else None
+        self.dtype = half_type(network) if amp else None
+        if isinstance(optimizer, Muon) and self.dtype == torch.bfloat16:
+            optimizer.dtype = self.dtype
         self.scaler = torch.amp.GradScaler(enabled=self.dtype == torch.float16)
         if isinstance(loss_function, nn.Module):
             loss_function.to(self.parameters[0].device)
@@ -68,9 +72,11 @@ class TrainingStep:
         for parameter, gradient in zip(self.parameters, gradients, strict=True):
             parameter.grad = gradient
         self.scaler.unscale_(self.optimizer)
-        norm = nn.utils.clip_grad_norm_(self.parameters, MOST_GRADIENT_NORM, foreach=True)
-        value, finite = torch.stack([loss, norm.isfinite()]).tolist()  # the step's one wait for the device
-        if finite:
+        norm = nn.utils.get_total_norm([gradient for gradient in gradients if gradient is not None], foreach=True)
+        value, size = torch.stack([loss, norm]).tolist()  # the step's one wait for the device
+        if finite := math.isfinite(size):
+            if size > MOST_GRADIENT_NORM:
+                nn.utils.clip_grads_with_norm_(self.parameters, MOST_GRADIENT_NORM, norm, foreach=True)
             self.optimizer.step()
         else:
             _copy(self.statistics, self.backup)
@@ -83,7 +89,7 @@ class TrainingStep:
             parameter.grad = None
         uncompiled, self._uncompiled = self._uncompiled, None  # compiling happens in the first step
         try:
-            with autocast(self.dtype):
+            with autocast(image.device, self.dtype):
                 logits = self.inferer(image, self.network)
             loss = self.loss_function(logits, label, *known)
             self.scaler.scale(loss).backward()

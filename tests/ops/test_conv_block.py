@@ -12,30 +12,10 @@ from monai.data import MetaTensor
 
 from monai_convformer import ConvFormer
 from monai_convformer.ops import NormAct, convolution, transposed_convolution
-from monai_convformer.ops.convolution import cpu
+from monai_convformer.ops.convolution import cpu, op
+from tests.ops.oracle import assert_close, compare
 
 KERNELS = [(3, 3), (3, 3, 3), (1, 3, 3), (3, 1, 3), (3, 3, 1)]
-
-
-def assert_close(actual, expected, tolerance=3e-5):
-    assert actual.shape == expected.shape
-    assert (actual - expected).abs().max() <= tolerance * expected.abs().max()
-
-
-def compare(function, *tensors, path):
-    """`function(*tensors, backend)` and its gradients, where the fast `path` must appear in the graph."""
-    ours = [tensor.requires_grad_() for tensor in tensors]
-    theirs = [tensor.detach().double().requires_grad_() for tensor in tensors]
-    actual, expected = function(*ours, "auto"), function(*theirs, "reference")
-    assert path in nodes(actual.grad_fn) - nodes(expected.grad_fn)
-    grad = torch.randn(actual.shape)
-    got, wanted = torch.autograd.grad(actual, ours, grad), torch.autograd.grad(expected, theirs, grad.double())
-    for pair in zip((actual, *got), (expected, *wanted), strict=True):
-        assert_close(*pair)
-
-
-def nodes(node):
-    return {node.name()}.union(*(nodes(before) for before, _ in node.next_functions)) if node else set()
 
 
 @given(
@@ -51,6 +31,7 @@ def test_winograd_matches_torch_however_the_work_is_shared(kernel, sides, batch,
     x, weight = torch.randn(batch, widths[0], *sides[: len(kernel)]), torch.randn(widths[1], widths[0], *kernel)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch, "get_num_threads", lambda: threads)
+        patch.setattr(op, "LEAST_VOXELS", {2: 1, 3: 1})
         patch.setattr(cpu, "BLOCK", 8)
         patch.setattr(cpu, "KEPT_BYTES", 2**30 * keep)
         compare(
@@ -63,6 +44,18 @@ def test_other_convolutions_are_torchs(width, kernel, stride):
     layer = torch.nn.Conv2d(width, width, kernel, stride, [side // 2 for side in kernel], bias=False)
     x = torch.randn(2, width, 9, 8)
     assert torch.equal(convolution(x, layer.weight, [stride] * 2), layer(x))
+
+
+@pytest.mark.parametrize(
+    ("inputs", "shape", "kernel", "stride"),
+    [(128, (2, 2, 2), 3, 1), (16, (9, 1, 9), 3, 2), (1, (1, 9, 9), 3, 2), (1, (5, 9, 9), 7, 2), (16, (9, 1), 3, 2)],
+)
+def test_maps_no_larger_than_the_kernel_get_right_gradients(inputs, shape, kernel, stride):
+    def convolve(x, weight, backend):
+        return convolution(x, weight, [stride] * len(shape), backend)
+
+    x, weight = torch.randn(2, *shape, inputs), torch.randn(32, *[kernel] * len(shape), inputs)
+    compare(convolve, *(part.bfloat16().movedim(-1, 1) for part in (x, weight)), path="ConstantPadNdBackward0")
 
 
 def test_a_wrong_number_of_channels_is_refused():
@@ -94,6 +87,15 @@ def test_norm_act_and_its_running_statistics(shape, training, residual):
     compare(run, x, torch.randn(shape[1]), torch.randn(shape[1]), *skip, path="_NormActBackward")
     for pair in zip(layers["auto"].buffers(), layers["reference"].buffers(), strict=True):
         assert_close(*pair)
+
+
+def test_the_kernels_take_and_give_bfloat16_maps():
+    torch.manual_seed(0)
+    x, norm = torch.randn(2, 16, 5, 6, 9).bfloat16(), NormAct(3, 16)
+    layers = {"auto": norm, "reference": copy.deepcopy(norm).double()}
+    weight = torch.randn(32, 16, 3, 3, 3)
+    compare(lambda x, w, backend: convolution(x, w, [1] * 3, backend), x, weight, path="_WinogradBackward")
+    compare(lambda x, backend: layers[backend](x, x), x, path="_NormActBackward")
 
 
 def test_a_meta_tensor_stays_one():

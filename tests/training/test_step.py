@@ -41,12 +41,12 @@ def test_each_coarser_output_counts_half():
     assert loss([fine, coarse], label).item() == pytest.approx(expected.item())
 
 
-@pytest.mark.parametrize("shape", [(16, 48), (48, 16)])
-def test_orthogonalising_evens_out_singular_values_and_keeps_directions(shape):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_orthogonalising_evens_out_singular_values_and_keeps_directions(dtype):
     torch.manual_seed(0)
-    matrices = torch.randn(2, *shape) * torch.tensor([1e-3, 50]).view(2, 1, 1)
+    matrices = torch.randn(2, 16, 48) * torch.tensor([1e-6, 50]).view(2, 1, 1)
     u, _, vh = torch.linalg.svd(matrices, full_matrices=False)
-    inner = u.mT @ orthogonalise(matrices) @ vh.mT
+    inner = u.mT @ torch.stack(orthogonalise([*matrices.to(dtype)])).float() @ vh.mT
     assert torch.allclose(inner, torch.eye(16), atol=0.35)
 
 
@@ -58,7 +58,18 @@ def test_steps_on_the_gram_matrix_equal_plain_ones_also_at_low_rank(rank):
     for _ in range(5):
         gram = x @ x.mT
         x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
-    assert (orthogonalise(matrices) - x).norm() < 0.01 * x.norm()
+    assert (orthogonalise([*matrices])[0] - x).norm() < 0.01 * x.norm()
+    assert 0.6 < torch.linalg.matrix_norm(orthogonalise([*matrices.bfloat16()])[0].float(), 2) < 1.3
+
+
+@pytest.mark.parametrize("shape", [(16, 48), (48, 16), (160, 16, 3, 3)])
+def test_muon_moves_a_weight_against_its_gradient_by_a_fifth_of_the_rate(shape):
+    torch.manual_seed(0)
+    weights = nn.ParameterList([torch.zeros(shape)])
+    weights[0].grad = gradient = torch.randn(shape)
+    make_optimizer(weights, "muon", 1.0, 0.0).step()
+    assert torch.cosine_similarity(-weights[0].flatten(), gradient.flatten(), dim=0) > 0.8
+    assert 0.13 < weights[0].std() < 0.24
 
 
 @pytest.mark.parametrize("name", ["adamw", "muon"])
@@ -89,6 +100,18 @@ def test_paper_preset_takes_real_steps(shape):
     step = make_step(ConvFormer(len(shape), 1, 2, "paper", deep_supervision=True), "adamw", 2e-4)
     losses = [step(*batch) for _ in range(4)]
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (24, 24, 24)])
+def test_steps_in_bfloat16_follow_those_in_float32(shape, monkeypatch):
+    losses = []
+    for dtype in (None, torch.bfloat16):  # emulated where the CPU lacks it
+        monkeypatch.setattr("monai_convformer.training.step.half_type", lambda _, dtype=dtype: dtype)
+        batch = problem(shape)
+        step = make_step(ConvFormer(len(shape), 1, 2, "tiny", deep_supervision=True))
+        losses.append([step(*batch) for _ in range(6)])
+        assert step.logits.dtype == step.optimizer.dtype == (dtype or torch.float32)
+    assert losses[1] == pytest.approx(losses[0], rel=0.05)
 
 
 def test_nan_step_changes_nothing():

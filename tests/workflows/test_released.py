@@ -28,20 +28,22 @@ def release(request, tmp_path, monkeypatch):
     return request.param
 
 
-def assert_stored_masks(folder):
-    for mask in Path("masks").iterdir():
-        stored = read_scan(mask).array
-        assert len(np.unique(stored)) > 1
-        np.testing.assert_array_equal(read_scan(folder / mask.name).array, stored)
+def assert_stored_masks(folder, differing=0.0):
+    stored, given = (
+        np.concatenate([read_scan(place / mask.name).array.ravel() for mask in sorted(Path("masks").iterdir())])
+        for place in (Path("masks"), folder)
+    )
+    assert len(np.unique(stored)) > 1
+    assert np.mean(stored != given) <= differing
 
 
 @pytest.mark.parametrize("configs", [Path("run/configs"), CONFIGS], ids=["own configs", "today's"])
 def test_it_predicts_the_same_masks_and_resumes_to_where_its_release_ended(release, configs):
-    call("inference", configs, model="run", input="data/images", device="cpu")
+    call("inference", configs, model="run", input="data/images", device="cpu", amp=False)
     assert_stored_masks(Path("predictions"))
     own = read(Path("run/configs/run.json"))["preprocessing"]
     overrides = {"preprocessing": own} if own and configs == CONFIGS else {}
-    call("train", configs, output_dir="run", dataset_dir="data", resume=True, device="cpu", **overrides)
+    call("train", configs, output_dir="run", dataset_dir="data", resume=True, device="cpu", amp=False, **overrides)
     total, dice = ENDS[release]
     assert checkpoint(Path("run"))["network"]["conv_stem.conv.weight"].sum() == pytest.approx(total, abs=1e-3)
     assert read(Path("run/configs/run.json"))["progress"]["validation_dice"] == pytest.approx(dice, abs=0.01)
@@ -65,8 +67,8 @@ def test_its_own_configs_score_load_export_and_fine_tune_it(release):
     assert not all(map(torch.equal, weights(run / "rounds/1").values(), before.values()))
 
 
-def test_its_archive_predicts_the_same_masks(release):
+def test_its_archive_predicts_nearly_the_same_masks_in_mixed_precision(release):
     shutil.unpack_archive(package(model="run"), "unpacked")
     call("inference", Path("unpacked/convformer_run/configs"), input="data/images", device="cpu")
-    assert_stored_masks(Path("predictions"))
+    assert_stored_masks(Path("predictions"), differing=0.001)
     assert load("unpacked/convformer_run").task == load("run").task

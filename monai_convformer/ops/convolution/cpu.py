@@ -19,7 +19,8 @@ from monai_convformer.ops.runtime.cpu import called, kernel, launch
 from monai_convformer.ops.runtime.dispatch import LANES
 from monai_convformer.ops.runtime.vectors import add, load, multiply_add, store, zeros
 
-ROWS = 4  # multiplied at once: their sums fill half of AVX2's registers
+# Multiplied at once. Their sums fill eight registers, which is what it takes to keep a core's multipliers busy.
+ROWS = 8 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 4
 KEPT_BYTES = 4 * 2**20  # transformed weights up to this size are kept for all blocks of a call
 BLOCK = 64  # tiles; fewer would make transforming the weights for each block a large share of the work
 
@@ -51,16 +52,16 @@ def _run(source: Tensor, weight: Tensor, outputs: int, x: Tensor | None) -> tupl
     sums = taps.new_zeros(0 if x is None else parts, *taps.shape)
     # One row more than needed, so that the rows of one tile's points do not all fall into one set of the cache.
     scratch = [
-        source.new_zeros(tasks, SIDE**3, LANES),
-        source.new_empty(tasks, points, block + 1, inputs),
-        source.new_empty(tasks, points, block + 1, LANES),
-        source.new_empty(tasks, 1 if x is None else 2, slots, points, inputs + 1, LANES),
+        taps.new_zeros(tasks, SIDE**3, 1, LANES),
+        taps.new_empty(tasks, points, block + 1, inputs),
+        taps.new_empty(tasks, points, block + 1, LANES),
+        taps.new_empty(tasks, 1 if x is None else 2, slots, points, inputs + 1, LANES),
     ]
     launch(_convolve, tasks, np.array([*grid, parts]), source, taps, out, source if x is None else x, sums, *scratch)
     return out, sums
 
 
-@kernel()
+@kernel(ROWS)
 def _convolve(
     start: int,
     stop: int,
@@ -91,8 +92,7 @@ def _convolve(
                 corner = _corner(grid, first + t, planes)
                 for c in range(0, channels, LANES):
                     _read(tile, planes, source, corner, c, 1)
-                    spread(tile, planes)
-                    _put(tile, inputs, t, c)
+                    spread(tile, planes, inputs, t, c)
             is_new, is_done = first == first_tile or not keep, first + count == last_tile or not keep
             for panel in range(first_panel, last_panel):
                 slot, c = (panel - first_panel) % slots, panel * LANES
@@ -102,15 +102,13 @@ def _convolve(
                 for p in range(points):
                     _multiply(inputs[p], weights[p], products[p], count, channels, False)
                 for t in range(count):
-                    _take(tile, products, t)
-                    gather(tile, planes, STEP)
+                    gather(tile, planes, STEP, products, t)
                     _write(tile, planes, out, _corner(grid, first + t, planes), c)
                 if not backward:
                     continue
                 for t in range(count):
                     _read(tile, planes, x, _corner(grid, first + t, planes), c, 0)
-                    evaluate(tile, planes, STEP)
-                    _put(tile, products, t, 0)
+                    evaluate(tile, planes, STEP, products, t)
                 for p in range(points):
                     _multiply(inputs[p].T, products[p], gradients[p], channels, count, not is_new)
                 if is_done:
@@ -137,10 +135,14 @@ def _read(tile: Array, planes: int, image: Array, corner: tuple[int, ...], c: in
         for j in range(side):
             y = y0 + j - margin
             is_inside = 0 <= z < depth and 0 <= y < height
+            if is_inside and margin <= x0 <= width + margin - SIDE:  # the usual case, in a loop that is unrolled
+                for i in range(SIDE):
+                    store(tile, (36 * k + 6 * j + i, 0, 0), load(image, (b, z, y, x0 + i - margin, c), LANES))
+                continue
             for i in range(side):
                 x = x0 + i - margin
                 voxel = load(image, (b, z, y, x, c), LANES) if is_inside and 0 <= x < width else zeros(tile, LANES)
-                store(tile, (36 * k + 6 * j + i, 0), voxel)
+                store(tile, (36 * k + 6 * j + i, 0, 0), voxel)
 
 
 @called
@@ -149,19 +151,7 @@ def _write(tile: Array, planes: int, image: Array, corner: tuple[int, ...], c: i
     for k in range(min(planes, STEP, image.shape[1] - z)):
         for j in range(min(STEP, image.shape[2] - y)):
             for i in range(min(STEP, image.shape[3] - x)):
-                store(image, (b, z + k, y + j, x + i, c), load(tile, (36 * k + 6 * j + i, 0), LANES))
-
-
-@called
-def _put(tile: Array, by_point: Array, row: int, c: int) -> None:
-    for p in range(len(by_point)):
-        store(by_point, (p, row, c), load(tile, (p, 0), LANES))
-
-
-@called
-def _take(tile: Array, by_point: Array, row: int) -> None:
-    for p in range(len(by_point)):
-        store(tile, (p, 0), load(by_point, (p, row, 0), LANES))
+                store(image, (b, z + k, y + j, x + i, c), load(tile, (36 * k + 6 * j + i, 0, 0), LANES))
 
 
 @called
@@ -182,20 +172,18 @@ def _transform_weights(tile: Array, planes: int, taps: Array, c: int, backward: 
                     weights[tap, row, lane] = taps[np.uint64(c + lane), tap, row]
     for row in range(rows):
         for tap in range(count):
-            store(tile, (_place(tap), 0), load(weights, (tap, row, 0), LANES))
-        evaluate(tile, planes, 3)
-        _put(tile, weights, row, 0)
+            store(tile, (_place(tap), 0, 0), load(weights, (tap, row, 0), LANES))
+        evaluate(tile, planes, 3, weights, row)
 
 
 @called
 def _add_gradients(tile: Array, planes: int, gradients: Array, c: int, sums: Array) -> None:
     rows, count, _ = sums.shape
     for row in range(rows):
-        _take(tile, gradients, row)
-        gather(tile, planes, 3)
+        gather(tile, planes, 3, gradients, row)
         for tap in range(count):
             at = (row, count - 1 - tap, c)
-            store(sums, at, add(load(sums, at, LANES), load(tile, (_place(tap), 0), LANES)))
+            store(sums, at, add(load(sums, at, LANES), load(tile, (_place(tap), 0, 0), LANES)))
 
 
 @called
@@ -203,15 +191,14 @@ def _multiply(a: Array, b: Array, out: Array, rows: int, depth: int, onto: bool)
     """`out[:rows] = a[:rows, :depth] @ b[:depth]`, or that added `onto` it. `rows` is rounded up to `ROWS`."""
     for block in range((rows + ROWS - 1) // ROWS):
         r = ROWS * block
-        s0 = s1 = s2 = s3 = zeros(out, LANES)
-        if onto:
-            s0, s1 = load(out, (r, 0), LANES), load(out, (r + 1, 0), LANES)
-            s2, s3 = load(out, (r + 2, 0), LANES), load(out, (r + 3, 0), LANES)
+        s0 = s1 = s2 = s3 = s4 = s5 = s6 = s7 = zeros(out, LANES)
         for k in range(depth):
             line = load(b, (k, 0), LANES)
             s0, s1 = multiply_add(a[r, k], line, s0), multiply_add(a[r + 1, k], line, s1)
             s2, s3 = multiply_add(a[r + 2, k], line, s2), multiply_add(a[r + 3, k], line, s3)
-        store(out, (r, 0), s0)
-        store(out, (r + 1, 0), s1)
-        store(out, (r + 2, 0), s2)
-        store(out, (r + 3, 0), s3)
+            if ROWS == 8:
+                s4, s5 = multiply_add(a[r + 4, k], line, s4), multiply_add(a[r + 5, k], line, s5)
+                s6, s7 = multiply_add(a[r + 6, k], line, s6), multiply_add(a[r + 7, k], line, s7)
+        sums = s0, s1, s2, s3, s4, s5, s6, s7
+        for i in range(ROWS):
+            store(out, (r + i, 0), add(load(out, (r + i, 0), LANES), sums[i]) if onto else sums[i])

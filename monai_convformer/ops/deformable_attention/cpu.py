@@ -14,7 +14,7 @@ from torch import Tensor
 
 from monai_convformer.ops.runtime.cpu import Kernel, kernel, launch, real_type, widen
 from monai_convformer.ops.runtime.levels import Shapes
-from monai_convformer.ops.runtime.vectors import dot, load, multiply_add, store, zeros
+from monai_convformer.ops.runtime.vectors import load, multiply, multiply_add, store, total, zeros
 
 Array = np.ndarray
 
@@ -33,11 +33,11 @@ def forward(value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor) -
 def backward(
     grad_out: Tensor, value: Tensor, shapes: Shapes, locations: Tensor, weights: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    inputs = widen(value, locations, weights, grad_out)
+    inputs = widen(value, locations, weights)
     grads = [tensor.new_empty(tensor.shape) for tensor in inputs[:3]]
     batch, _, heads, channels = value.shape
     _, differentiate = _kernels(len(shapes[0]), channels, weights.shape[4], real_type(value))
-    launch(differentiate, batch * heads, _level_table(shapes), *inputs, *grads)
+    launch(differentiate, batch * heads, _level_table(shapes), *inputs, grad_out.to(inputs[0].dtype), *grads)
     return grads[0].to(value.dtype), grads[1].to(locations.dtype), grads[2].to(weights.dtype)
 
 
@@ -84,13 +84,13 @@ def _kernels(dims: int, channels: int, points: int, real: Any) -> tuple[Kernel, 
                 for level in range(len(levels)):
                     _locate(block, levels, locations, weights, (b, q, count, h, level), dims, points, real)
                     for i in range(count):
-                        total = load(out, (b, q + i, h, 0), channels) if level else zeros(out, channels)
+                        mixed = load(out, (b, q + i, h, 0), channels) if level else zeros(out, channels)
                         for p in range(points):
                             s = i * points + p
                             for corner in range(corners):
                                 voxel = load(value, (b, block.tokens[corner, s], h, 0), channels)
-                                total = multiply_add(block.shares[corner, s], voxel, total)
-                        store(out, (b, q + i, h, 0), total)
+                                mixed = multiply_add(block.shares[corner, s], voxel, mixed)
+                        store(out, (b, q + i, h, 0), mixed)
 
     @kernel(dims, channels, points, real.__name__)
     def differentiate(
@@ -127,7 +127,7 @@ def _kernels(dims: int, channels: int, points: int, real: Any) -> tuple[Kernel, 
                             s = i * points + p
                             for corner in range(corners):
                                 token = block.tokens[corner, s]
-                                block.products[corner, s] = dot(grad, load(head, (token, 0), channels))
+                                block.products[corner, s] = total(multiply(grad, load(head, (token, 0), channels)))
                                 so_far = load(sums, (token, 0), channels)
                                 store(sums, (token, 0), multiply_add(block.shares[corner, s], grad, so_far))
                     _chain(block, grad_locations, grad_weights, where, dims, points, real)
@@ -181,14 +181,14 @@ def _chain(
     """Turns a block's products into the gradients of its locations and weights."""
     for s in range(BLOCK * points):
         for by in range(dims + 1):  # each axis of the location, then the weight
-            total = real(0)
+            change = real(0)
             for corner in range(1 << dims):
                 factor = real(1)
                 for axis in range(dims):
                     side = corner >> (dims - 1 - axis) & 1
                     factor *= block.axis_slopes[axis, side, s] if axis == by else block.axis_shares[axis, side, s]
-                total += factor * block.products[corner, s]
-            block.grads[by, s] = total * block.weights[s] if by < dims else total
+                change += factor * block.products[corner, s]
+            block.grads[by, s] = change * block.weights[s] if by < dims else change
     b, q, count, h, level = where
     for i in range(count):
         for p in range(points):

@@ -5,6 +5,7 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 from torch.nn import functional as F
@@ -32,11 +33,11 @@ def forward(tokens: Tensor, shapes: Shapes, weight: Tensor, bias: Tensor | None)
 
 
 def backward(grad_out: Tensor, tokens: Tensor, shapes: Shapes, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    source, grad = widen(tokens, grad_out)
+    (source,), (grad,) = widen(tokens), widen(grad_out)
     grad_tokens = forward(grad, shapes, weight.flatten(1).flip(1).view_as(weight), None)
     rows = _row_table(shapes, weight.shape[2:-1])
     parts = min(MAX_PARTS, math.ceil(tokens.shape[0] * tokens.shape[1] / TOKENS_PER_PART))
-    sums = source.new_empty(parts, rows.shape[1] - 2, 3, len(weight))
+    sums = torch.from_numpy(np.empty((parts, rows.shape[1] - 2, 3, len(weight)), real_type(tokens)))
     _, correlate = _kernels(math.gcd(len(weight), LANES), real_type(tokens))
     launch(correlate, parts, rows, source, grad, sums)
     taps = sums.sum(0)[:, 1:2] if weight.shape[-1] == 1 else sums.sum(0)
@@ -64,28 +65,28 @@ def _row_table(shapes: Shapes, window: tuple[int, ...]) -> Array:
 def _kernels(lanes: int, real: Any) -> tuple[Kernel, Kernel]:
     @kernel(lanes, real.__name__)
     def convolve(start: int, stop: int, rows: Array, tokens: Array, taps: Array, bias: Array, out: Array) -> None:
-        zero = zeros(tokens, lanes)
+        zero, sums = zeros(tokens, lanes), np.empty((rows[:, 1].max(), lanes), real)
         for task in range(start, stop):
             b, row = divmod(task, len(rows))
             first, length = rows[row, 0], rows[row, 1]
-            for x in range(length):
-                for c in range(0, len(bias), lanes):
-                    store(out, (b, first + x, c), load(bias, (c,), lanes))
-            for line in range(len(taps)):
-                source = rows[row, 2 + line]
-                if source < 0:
-                    continue
-                for c in range(0, len(bias), lanes):
+            for c in range(0, len(bias), lanes):
+                for x in range(length):
+                    store(sums, (x, 0), load(bias, (c,), lanes))
+                for line in range(len(taps)):
+                    source = rows[row, 2 + line]
+                    if source < 0:
+                        continue
                     to_left = load(taps, (line, 0, c), lanes)
                     to_middle = load(taps, (line, 1, c), lanes)
                     to_right = load(taps, (line, 2, c), lanes)
                     left, middle = zero, load(tokens, (b, source, c), lanes)
                     for x in range(length):
                         right = load(tokens, (b, source + x + 1, c), lanes) if x + 1 < length else zero
-                        total = multiply_add(to_left, left, load(out, (b, first + x, c), lanes))
-                        total = multiply_add(to_right, right, multiply_add(to_middle, middle, total))
-                        store(out, (b, first + x, c), total)
+                        total = multiply_add(to_left, left, load(sums, (x, 0), lanes))
+                        store(sums, (x, 0), multiply_add(to_right, right, multiply_add(to_middle, middle, total)))
                         left, middle = middle, right
+                for x in range(length):
+                    store(out, (b, first + x, c), load(sums, (x, 0), lanes))
 
     @kernel(lanes, real.__name__)
     def correlate(start: int, stop: int, rows: Array, tokens: Array, grad_out: Array, sums: Array) -> None:

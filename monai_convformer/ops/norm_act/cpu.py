@@ -21,7 +21,7 @@ PART = 128  # voxels: few enough for the cache, and for exact enough sums in flo
 
 def moments(x: Tensor) -> tuple[Tensor, Tensor]:
     """Each channel's mean and variance."""
-    sums = x.new_empty(_parts(x), 2, x.shape[1])
+    sums = _empty_sums(x)
     launch(_sum_deviations, len(sums), x, sums)
     offset, square = sums.sum(0, dtype=torch.float64) / len(x)
     return x[0] + offset.float(), (square - offset * offset).clamp_min(0).float()
@@ -36,7 +36,7 @@ def forward(x: Tensor, skip: Tensor, constants: Tensor) -> Tensor:
 
 def backward(grad: Tensor, x: Tensor, constants: Tensor, spread: Tensor, of_batch: bool) -> tuple[Tensor, ...]:
     """The gradients of `x`, the norm's weight and its bias. `of_batch` says that mean and `spread` came from `x`."""
-    sums, grad_x = x.new_empty(_parts(x), 2, x.shape[1]), torch.empty_like(x)
+    sums, grad_x = _empty_sums(x), torch.empty_like(x)
     launch(_sum_gradients, len(sums), grad, x, constants, sums)
     grad_bias, grad_weight = totals = sums.sum(0)
     grad_weight /= spread
@@ -44,6 +44,10 @@ def backward(grad: Tensor, x: Tensor, constants: Tensor, spread: Tensor, of_batc
     corrections[1] /= spread
     launch(_differentiate, len(sums), grad, x, constants, corrections, grad_x)
     return grad_x, grad_weight, grad_bias
+
+
+def _empty_sums(x: Tensor) -> Tensor:
+    return torch.empty(_parts(x), 2, x.shape[1], dtype=torch.float32)
 
 
 def _parts(x: Tensor) -> int:

@@ -34,6 +34,7 @@ def _suits(x: Tensor, skip: Tensor | None, norm: nn.Module) -> bool:
         isinstance(norm, nn.BatchNorm2d | nn.BatchNorm3d)
         and norm.momentum is not None
         and norm.track_running_stats
+        and norm.weight.dtype == torch.float32
         and x.numel() > x.shape[1] == norm.num_features
         and norm.num_features % LANES == 0
         and (skip is None or (skip.shape, skip.dtype) == (x.shape, x.dtype))

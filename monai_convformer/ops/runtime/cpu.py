@@ -49,7 +49,7 @@ def kernel(*constants: object) -> Callable[[Kernel], Kernel]:
 
 def launch(function: Kernel, tasks: int, *args: Tensor | np.ndarray) -> None:
     """Calls `function(start, stop, *args)` on ranges that cover `tasks`, one range for each of torch's threads."""
-    arrays = [arg.detach().numpy() if isinstance(arg, Tensor) else arg for arg in args]
+    arrays = [_as_array(arg) if isinstance(arg, Tensor) else arg for arg in args]
     forked = os.getpid() != _PROCESS  # OpenMP's threads do not survive a fork, and waiting for them would hang
     if torch.get_num_threads() == 1 or forked or all(array.size < GRAIN for array in arrays):
         function(0, tasks, *arrays)
@@ -69,12 +69,16 @@ def launch(function: Kernel, tasks: int, *args: Tensor | np.ndarray) -> None:
         raise errors[0]
 
 
+def _as_array(tensor: Tensor) -> np.ndarray:
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy(force=True)
+
+
 def real_type(tensor: Tensor) -> type:
     """The precision that kernels work in for `tensor`."""
     return np.float64 if tensor.dtype == torch.float64 else np.float32
 
 
 def widen(first: Tensor, *others: Tensor) -> list[Tensor]:
-    """The tensors in the precision that kernels work in for `first`. Numba has no half precision."""
+    """`first` in a type that vectors load, which float16 is not, and the `others` in the precision of the work."""
     dtype = torch.promote_types(first.dtype, torch.float32)
-    return [tensor.to(dtype) for tensor in (first, *others)]
+    return [first if first.dtype == torch.bfloat16 else first.to(dtype), *(tensor.to(dtype) for tensor in others)]

@@ -10,9 +10,10 @@ import logging
 import math
 import os
 import textwrap
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -27,6 +28,8 @@ DTYPES = {
     "triton": (torch.float16, torch.bfloat16, torch.float32),
 }
 LANES = 16  # channels that a CPU kernel takes at once: one cache line, and two of AVX2's registers
+
+Result = TypeVar("Result")
 
 logger = logging.getLogger(__name__)
 
@@ -66,17 +69,35 @@ def choose_backend(op: str, backend: str, tensor: Tensor, dims: int) -> str:
 
 
 def is_eager_cpu_work(backend: str, *tensors: Tensor) -> bool:
-    """Whether a fast path for float32 on the CPU may run, in an op that torch does well everywhere else."""
+    """Whether a fast path for float32 and bfloat16 on the CPU may run, in an op that torch does well elsewhere."""
     return (
         not (torch.compiler.is_compiling() or is_exporting())
         and backend in ("auto", "numba")
-        and all(tensor.is_cpu and tensor.dtype == torch.float32 for tensor in tensors)
-        and not torch.is_autocast_enabled("cpu")
+        and all(tensor.is_cpu and tensor.dtype in (torch.float32, torch.bfloat16) for tensor in tensors)
     )
 
 
 def runs_on_numba(op: str, backend: str, x: Tensor, *others: Tensor) -> bool:
     return is_eager_cpu_work(backend, x, *others) and choose_backend(op, backend, x, x.dim() - 2) == "numba"
+
+
+def remembered(function: Callable[..., Result], *args: Any) -> Result:
+    """`function(*args)`, kept for the next calls: for tensors that depend on shapes alone, and that nothing changes."""
+    return _remembered(function, _frozen([*args]))
+
+
+def _frozen(value: Any) -> Any:
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _thawed(value: Any) -> Any:
+    return [*map(_thawed, value)] if isinstance(value, tuple) else value
+
+
+@functools.lru_cache(maxsize=16)
+def _remembered(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    with torch.inference_mode(False):  # a training step may be the next to ask
+        return function(*_thawed(args))
 
 
 def needs_custom_op(x: Tensor) -> bool:
@@ -87,8 +108,14 @@ def needs_custom_op(x: Tensor) -> bool:
 def run_kernel(op: str, backend: str, name: str, *args: Any) -> Any:
     """Calls a function of a backend, such as "forward" or "backward", with plain, contiguous tensors."""
     function = getattr(_load(op, backend), name)
+    return function(*map(_plain, args))
+
+
+def _plain(arg: Any) -> Any:
+    if not isinstance(arg, Tensor):
+        return arg
     # MONAI's MetaTensor would change what some tensor methods accept.
-    return function(*(arg.as_subclass(Tensor).contiguous() if isinstance(arg, Tensor) else arg for arg in args))
+    return (arg if type(arg) is Tensor else arg.as_subclass(Tensor)).contiguous()
 
 
 def _load(op: str, backend: str) -> ModuleType:

@@ -46,8 +46,9 @@ def predict(images: Sequence[Tensor], network: nn.Module, inferer: Callable, amp
     """The logits of preprocessed images of one shape."""
     device, plain = next(network.parameters()).device, [image.as_subclass(Tensor) for image in images]
     batch = torch.stack(plain) if len(plain) > 1 else plain[0][None]
-    with eval_mode(network) if network.training else torch.no_grad(), autocast(half_type(device) if amp else None):
-        return inferer(batch.to(device), network).unbind()
+    dtype = half_type(network) if amp else None
+    with eval_mode(network) if network.training else torch.no_grad(), autocast(device, dtype):
+        return inferer(batch.to(device), network).float().unbind()
 
 
 class Predictor:

@@ -19,6 +19,7 @@ from monai_convformer.reports.overlay import Scene, as_jpeg, comparison
 from monai_convformer.reports.page import REPORT
 from monai_convformer.trained.locations import stock_config
 from monai_convformer.trained.model import TrainedModel
+from monai_convformer.training.precision import half_type
 from monai_convformer.utils.distributed import from_all_ranks, from_first_rank
 from monai_convformer.utils.errors import refuse
 from monai_convformer.utils.storage import files_digest
@@ -89,7 +90,7 @@ class ScoreWriter:
         if self.options.save_masks:
             self.scores.add_mask(case["name"], case["scan"], case["mask"])
 
-    def _report(self) -> None:
+    def _report(self, engine: Any) -> None:
         refuse(from_all_ranks(self.problems))
         options, members, dataset = self.options, self.model.members, dataset_name(self.options.dataset_dir)
         model = " + ".join(member.folder.resolve().name for member in members)
@@ -99,7 +100,7 @@ class ScoreWriter:
             "weights": [files_digest([member.weights]) for member in members],
             "mirror": options.mirror,
             "keep_largest": options.keep_largest,
-            "amp": options.amp and options.on_gpu,
+            "amp": options.amp and half_type(engine.network) is not None,
             "overrides": self.overrides,
         }
         facts = {"Model": ", ".join([model, *changes]), "Dataset": dataset}

@@ -166,7 +166,7 @@ class BudgetTrainer(SupervisedTrainer):
         loader: Any = self.data_loader
         shape = [loader.batch_sampler.batch_size, len(loader.dataset.cases.arrays(0)[0]), *loader.dataset.patch]
         try:
-            needed, free = step_bytes(self.network, shape) / 2**30, free_bytes() / 2**30
+            needed, free = step_bytes(self.network, shape, self.step.dtype) / 2**30, free_bytes() / 2**30
         except (RuntimeError, ValueError):  # other networks need not accept the small patch that it is measured on
             return
         if needed > free:

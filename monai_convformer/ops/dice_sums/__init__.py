@@ -1,0 +1,1 @@
+"""The sums that Dice and cross-entropy are made of."""

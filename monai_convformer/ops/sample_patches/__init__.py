@@ -1,0 +1,1 @@
+"""An image and its label, sampled on one grid."""

@@ -1,0 +1,1 @@
+"""A softmax over a few numbers."""
