@@ -2,31 +2,45 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache, partial
+from itertools import product
+from operator import itemgetter
 from typing import Any
 
 import torch
 from monai.networks.nets import UNETR, DynUNet, SwinUNETR
+from monai.transforms import Compose
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from monai_convformer import ConvFormer
+from monai_convformer.data.patches import MARGIN
 from monai_convformer.data.planning.recipes import RECIPES
 from monai_convformer.networks import PRESETS
 from monai_convformer.ops import deformable_attention
 from monai_convformer.ops.runtime.dispatch import DEFAULTS
-from monai_convformer.training import DeepDiceCELoss, TrainingStep, make_optimizer
+from monai_convformer.training import (
+    DeepDiceCELoss,
+    RandBatchAffined,
+    RandBatchIntensityd,
+    TrainingStep,
+    WeightAverage,
+    make_optimizer,
+)
+from monai_convformer.training.precision import cpu_has_bfloat16
+from scripts.benchmark_cpu import runtimes
 from scripts.benchmark_cpu.bench import Bench, Row, Work, by
 from scripts.benchmark_ops import OPS, SIZES, Size, both_passes
 
 CLASSES = 8
 ITSELF = 'Itself with `backend="reference"`'
-# Each is a small and a large size in 2D, then in 3D. A batch is its size, then the patch.
-PATCHES = [(128, 128), (256, 256), (32, 32, 32), (64, 64, 64)]
-BATCHES = {
-    "tiny": [(8, 128, 128), (8, 256, 256), (2, 64, 64, 64), (2, 96, 96, 96)],
-    "small": [(8, 96, 96), (8, 192, 192), (2, 32, 32, 32), (2, 64, 64, 64)],
-    "paper": [(2, 96, 96), (2, 192, 192), (2, 32, 32, 32), (2, 48, 48, 48)],
-}
-QUICK_BATCHES = {"tiny": [(2, 32, 32), (2, 16, 16, 16)]}
+PATCHES = [(256, 256), (64, 64, 64)]
+# A preset, a batch's size followed by its patch, and the classes.
+STEPS = [
+    *product(["tiny"], [(8, 128, 128), (2, 64, 64, 64)], [2, 9]),
+    *product(["small"], [(8, 192, 192), (2, 64, 64, 64)], [2, 9]),
+    *product(["paper"], [(2, 192, 192), (2, 48, 48, 48)], [9]),
+]
+QUICK_STEPS = [("tiny", (2, 32, 32), 2), ("tiny", (2, 16, 16, 16), 9)]
 PEERS: dict[str, Callable[[], nn.Module]] = {
     "SwinUNETR, feature size 48": partial(SwinUNETR, 1, CLASSES, feature_size=48),
     "DynUNet, 31M": partial(DynUNet, 3, 1, CLASSES, [3] * 6, [1] + [2] * 5, [2] * 5, [32, 64, 128, 256, 320, 320]),
@@ -60,38 +74,63 @@ def op_rows(bench: Bench) -> Iterator[Row]:
 
 
 def network_rows(bench: Bench) -> Iterator[Row]:
-    """One forward pass of one patch. Memory is what it adds to the weights."""
-
-    def forward(build: Any, patch: tuple[int, ...]) -> Work:
-        return partial(torch.no_grad()(build().eval().forward), torch.randn(1, 1, *patch))
-
-    presets, patches, peers = (["tiny"], PATCHES[::2], QUICK_PEERS) if bench.quick else ([*PRESETS], PATCHES, PEERS)
+    """One forward pass of one patch, each peer in its fastest precision and layout. Memory is added to the weights."""
+    presets, patches, peers = (["tiny"], [(16, 16, 16)], QUICK_PEERS) if bench.quick else ([*PRESETS], PATCHES, PEERS)
     for preset in presets:
         for patch in patches:
             _load_kernels(preset, len(patch))
             build = partial(ConvFormer, len(patch), 1, CLASSES, preset)
-            ours = bench.repeated(partial(forward, build, patch))
+            work, ours = (
+                f"`{preset}`, {by(patch)}",
+                bench.repeated(partial(_forward, build, patch, cpu_has_bfloat16()), 2),
+            )
             others = peers if (preset, patch) == (presets[-1], patches[-1]) else {}
             for name, other in [(ITSELF, partial(build, backend="reference")), *others.items()]:
-                yield Row(f"`{preset}`, {by(patch)}", ours, name, bench.repeated(partial(forward, other, patch)))
+                ways = product(_precisions(), [False] if name == ITSELF else [False, True])
+                yield Row(
+                    work, ours, name, min(bench.repeated(partial(_forward, other, patch, *way), 2) for way in ways)
+                )
+            if preset == "small":
+                yield from (Row(work, ours, *timed) for timed in runtimes.timings(bench, build, patch, _precisions()))
 
 
 def step_rows(bench: Bench) -> Iterator[Row]:
-    """Forward, loss with deep supervision, backward and the preset's optimiser. Memory is what they add to weights."""
+    """Augmentation, forward, loss, backward, optimiser and weight average. Memory is what they add to the weights."""
 
-    def step(preset: str, batch: tuple[int, ...], backend: str) -> Work:
-        recipe, shape = RECIPES[preset].training, (batch[0], 1, *batch[1:])
-        network = ConvFormer(len(batch) - 1, 1, CLASSES, preset, deep_supervision=True, backend=backend)
+    def step(preset: str, batch: tuple[int, ...], classes: int, backend: str, amp: bool) -> Work:
+        (count, *patch), recipe = batch, RECIPES[preset].training
+        network = ConvFormer(len(patch), 1, classes, preset, deep_supervision=True, backend=backend)
         optimizer = make_optimizer(network, recipe["optimizer"], recipe["learning_rate"], recipe["weight_decay"])
-        update = TrainingStep(network, DeepDiceCELoss(), optimizer)
-        return partial(update, torch.randn(shape), torch.randint(CLASSES, shape, dtype=torch.uint8))
+        update, average = TrainingStep(network, DeepDiceCELoss(), optimizer, amp=amp), WeightAverage(network, 0.99)
+        augment = Compose(
+            [RandBatchAffined(patch, None, [0], 20, 0.15, 0.08 * (len(patch) == 2)), RandBatchIntensityd(0.3)]
+        )
+        canvas = [round(side * MARGIN) for side in patch]
+        label = F.interpolate(torch.randint(classes, (count, 1, *[8] * len(patch)), dtype=torch.uint8), canvas)
+        cut_outs = {"image": torch.randn(label.shape), "label": label}
+        return lambda: (update(*itemgetter("image", "label")(augment(cut_outs))), average.update(1000))
 
-    for preset, batches in (QUICK_BATCHES if bench.quick else BATCHES).items():
-        for batch in batches:
-            _load_kernels(preset, len(batch) - 1)
-            ours, theirs = (bench.repeated(partial(step, preset, batch, name), 1) for name in ("auto", "reference"))
-            optimizer = RECIPES[preset].training["optimizer"]
-            yield Row(f"`{preset}` ({optimizer}), {batch[0]} of {by(batch[1:])}", ours, ITSELF, theirs)
+    for preset, batch, classes in QUICK_STEPS if bench.quick else STEPS:
+        _load_kernels(preset, len(batch) - 1)
+        ours = bench.repeated(partial(step, preset, batch, classes, "auto", True), 3)
+        theirs = min(
+            bench.repeated(partial(step, preset, batch, classes, "reference", amp), 1) for amp in _precisions()
+        )
+        yield Row(f"`{preset}`, {batch[0]} of {by(batch[1:])}, {classes} classes", ours, ITSELF, theirs)
+
+
+def _precisions() -> list[bool]:
+    """Whether to use bfloat16, for each precision that is worth trying."""
+    return [False, True] if cpu_has_bfloat16() else [False]
+
+
+def _forward(build: Any, patch: tuple[int, ...], half: bool, channels_last: bool = False) -> Work:
+    network, image = build().eval(), torch.randn(1, 1, *patch)
+    for module in network.modules() if channels_last else ():
+        if isinstance(module, nn.modules.conv._ConvNd):
+            module.to(memory_format=torch.channels_last_3d if len(patch) == 3 else torch.channels_last)  # type: ignore[call-overload]
+    torch.autocast("cpu", enabled=half).__enter__()  # for good, as over all windows of a scan: weights are cast once
+    return partial(torch.no_grad()(network.forward), image)
 
 
 @cache
@@ -100,7 +139,5 @@ def _load_kernels(preset: str, dims: int) -> None:
     shallow = {"blocks": (1, 1, 1), "decoder_blocks": 1, "layers": (1, 1, 1, 1)}
     network = ConvFormer(dims, 1, CLASSES, preset, architecture=shallow)
     image = torch.randn(2, 1, *[16] * dims)
-    network(image).sum().backward()
-    with torch.no_grad():
-        network.eval()(image)
-    make_optimizer(network, "adamw", 1e-3, 0)
+    TrainingStep(network, DeepDiceCELoss(), make_optimizer(network, "adamw", 1e-3, 0))(image, (image > 0).byte())
+    RandBatchAffined([16] * dims, None, [], 0, 0)({"image": image, "label": (image > 0).byte()})
