@@ -27,6 +27,7 @@ DATASET = "a folder of images and masks, a datalist or a CSV"
 INPUT = "files, DICOM series, folders of them, or a CSV file or datalist"
 PIXEL_SPACING = "of pictures, in mm: one number, or those between rows and between columns; by default the task's"
 MIRROR = "also predict the mirror images, on the axes that training mirrored; slower"
+NO_ENCODER = Path("none")
 
 
 def types_in(annotation: Any) -> list[Any]:
@@ -46,6 +47,10 @@ def _path(value: Any) -> Any:
     if isinstance(value, bool) or value == "":
         raise ValueError("needs a path.")
     return Path(str(value)).expanduser() if isinstance(value, str | int | Path) else value
+
+
+def _encoder(value: Any) -> Any:
+    return NO_ENCODER if value is not None and str(value).lower() in ("none", "false") else value
 
 
 def _several(value: Any) -> Any:
@@ -142,6 +147,9 @@ class PlanOptions(DatasetOptions):
     task: Location | None = option("mmwhs, mmwhs-mr, isic2017, ultrasound or a task file; by default planned")
     preset: Annotated[str, _key_of("PRESETS")] | None = option("tiny, small or paper; by default what suits the budget")
     variant: Annotated[str, _key_of("VARIANTS")] | None = option("a row of the paper's Table 4")
+    pretrained: Annotated[Location, BeforeValidator(_encoder)] | None = option(
+        "an encoder to start from in 2D: a Hugging Face name, a folder or none; by default one where it pays"
+    )
     iterations: Annotated[PositiveInt, Number] | None = option("the budget in steps")
     minutes: Annotated[PositiveFloat, Number] | None = option("the budget in minutes of training")
     seed: Annotated[int, Field(ge=0, lt=2**32), Number] | None = option("of the split and of training; by default 0")

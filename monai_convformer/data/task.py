@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, create_model, model_validator
 
-from monai_convformer.networks import PRESETS, VARIANTS, Architecture
+from monai_convformer.networks import PRESETS, VARIANTS, Architecture, Backbone
 from monai_convformer.options import PixelSpacing
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import check_format, read_json
@@ -22,6 +22,22 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 ChannelRule = Literal["ct", "mri", "photo", "zscore", "none", "rescale_to_0_1", "rgb_to_0_1"]
 Strides = tuple[Literal[1, 2], ...]
 Kernel = tuple[Literal[1, 3], ...]
+
+
+class Pretrained(Checked):
+    """The published encoder that a network starts from. It holds no path."""
+
+    name: str  # OWNER/NAME on the Hugging Face Hub, or a folder's own name
+    revision: Annotated[str, Field(pattern=r"^[0-9a-f]+$")]  # a commit, or a digest of the folder's weights
+    licence: str | None
+    backbone: Backbone
+
+    @property
+    def is_on_hub(self) -> bool:
+        return "/" in self.name
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.revision[:7]}, licence {self.licence or 'not stated'}"
 
 
 class Task(Checked):
@@ -55,6 +71,7 @@ class Task(Checked):
     preset: PresetName
     variant: VariantName
     architecture: Architecture
+    pretrained: Pretrained | None = None
     patch: Annotated[tuple[PositiveInt, ...], Field(min_length=2, max_length=3)]
     strides: tuple[Strides, Strides, Strides, Strides]
     kernels: tuple[Kernel, Kernel, Kernel, Kernel]
@@ -69,6 +86,7 @@ class Task(Checked):
     batch_dice: bool
     optimizer: Literal["adamw", "muon"]
     learning_rate: PositiveFloat
+    pretrained_rate: NonNegativeFloat = 5e-5
     weight_decay: NonNegativeFloat
     warmup: Share
     decay_power: NonNegativeFloat
@@ -110,6 +128,11 @@ class Task(Checked):
     def network_shape(self) -> dict[str, Any]:
         return asdict(self.architecture)
 
+    @property
+    def pretrained_shape(self) -> dict[str, Any] | None:
+        is_standard = {*self.channel_rules} <= {"ct", "mri", "photo", "zscore"}
+        return asdict(self.pretrained.backbone) | {"standardise": not is_standard} if self.pretrained else None
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         dims, volumes = self.spatial_dims, self.image_dims == 3
@@ -124,6 +147,7 @@ class Task(Checked):
             f"spacing must have {dims} values, like patch": not volumes or len(self.spacing or ()) == dims,
             "pictures take a size or a scale, and volumes a spacing": (self.spacing is not None) == volumes
             and sum(grid is not None for grid in (self.spacing, self.size, self.scale)) == 1,
+            "pretrained needs a patch of 2 sides": dims == 2 or not self.pretrained,
             "pixel_spacing is for pictures": not (volumes and self.pixel_spacing),
             f"mirror_axes must be below {dims}": all(axis < dims for axis in self.mirror_axes),
             "intensity ct needs a window of [low, high]": self.intensity != "ct"

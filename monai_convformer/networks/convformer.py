@@ -12,6 +12,7 @@ from monai_convformer.networks.blocks import ConvNormAct, Recomputable
 from monai_convformer.networks.decoder import Decoder
 from monai_convformer.networks.encoder import HybridStem, MultiScaleEncoder
 from monai_convformer.networks.presets import PRESETS, VARIANTS
+from monai_convformer.networks.pretrained import PretrainedEncoder, add_resized
 
 PerStage = Sequence[Sequence[int] | int]
 
@@ -32,6 +33,8 @@ class ConvFormer(nn.Module):
         deep_supervision: in training mode, return a list of logits, finest first, instead of one tensor.
         checkpointing: save memory by computing activations again in the backward pass.
         backend: of the fused ops; `reference` is plain PyTorch.
+        pretrained: in 2D, the arguments of a `PretrainedEncoder`, whose features are added to each hybrid stem's.
+            Its weights are the caller's to load.
     """
 
     __module__ = __name__.partition(".")[0]  # a config's short `_target_` is looked for in the modules already imported
@@ -50,12 +53,15 @@ class ConvFormer(nn.Module):
         deep_supervision: bool = False,
         checkpointing: bool = False,
         backend: str = "auto",
+        pretrained: Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__()
         if spatial_dims not in (2, 3):
             raise ValueError(f"spatial_dims must be 2 or 3, not {spatial_dims}.")
         if len(strides) != 4 or len(kernels) != 4:
             raise ValueError("strides and kernels need four entries each: the conv stem, then the hybrid stems.")
+        if pretrained and spatial_dims != 2:
+            raise ValueError("A pretrained encoder needs spatial_dims 2.")
         size = replace(look_up_option(preset, PRESETS), **(architecture or {}))
         if dropout is not None:
             size = replace(size, dropout=dropout)
@@ -71,6 +77,7 @@ class ConvFormer(nn.Module):
         )
         self.multi_scale = MultiScaleEncoder(kernel[-1], size, parts, backend) if parts.additional_encoder else None
         self.decoder = Decoder(out_channels, size.widths, kernel, stride, size.decoder_blocks, backend)
+        self.pretrained = PretrainedEncoder(in_channels, size.widths[1:], **pretrained) if pretrained else None
 
         # Channels-last weights make every feature map channels-last, which is also the layout of tokens.
         layout = torch.channels_last if spatial_dims == 2 else torch.channels_last_3d
@@ -87,8 +94,12 @@ class ConvFormer(nn.Module):
                 f"Expected (batch, {self.in_channels}, ...) with {self.spatial_dims} spatial axes, not {image.shape}."
             )
         features = [self.conv_stem(image)]
-        for stem in self.hybrid_stems:
-            features.append(stem(features[-1]))
+        known: list[Tensor] = []
+        if self.pretrained is not None:
+            known = self.pretrained(image)
+        for i, stem in enumerate(self.hybrid_stems):
+            own = stem(features[-1])
+            features.append(add_resized(own, known[i]) if len(known) > 0 else own)
         if self.multi_scale is not None:
             features = features[:1] + self.multi_scale(features[1:])
         supervise = self.deep_supervision and self.training

@@ -18,7 +18,7 @@ ANY_START = r"<!-- `convformer package` keeps what is above this line.*"
 UNMARKED_END = r"(?m)(?:split and configuration|arXiv:2211\.08564|\(data_license\.txt\))\.$"  # of cards without END
 HUB_HEADER = r"(?s)\A---\n.*?\n---\n"
 FACTS = re.compile(r"^    images   .*(?:\n    .*)*", re.MULTILINE)
-OPTIONAL_FACTS = {"masks", "members"}
+OPTIONAL_FACTS = {"encoder", "masks", "members"}
 SCORED = "## Measured scores"
 COMMANDS = """\
     python -m monai.bundle run --config_file configs/inference.json --input IMAGES --output_dir MASKS

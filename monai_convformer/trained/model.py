@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 # The task's keys that decide what the network is shown and what its outputs stand for.
 MEANING = (
     *("image_dims", "channels", "channel_names", "intensity", "channel_intensity", "window"),
-    *("slice_axis", "spacing", "size", "scale", "labels"),
+    *("slice_axis", "spacing", "size", "scale", "labels", "pretrained"),
 )
 SHARED = ("labels", "regions", "image_dims", "channels", "channel_names")  # by an ensemble's members
 

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from monai_convformer.data.task import Pretrained
 from monai_convformer.trained.locations import (
     CODE_LICENSE,
     DATA_TERMS,
@@ -83,6 +84,16 @@ def handed_on(terms: Terms, record: Record, images: Set[str]) -> tuple[str, ...]
     """What a model passes to one that is fine-tuned from it on `images`, whose own terms will cover those images."""
     is_covered = terms.own == NOT_STATED and images >= {*record.split["train"].values()}
     return _distinct([*([] if is_covered else [terms.own]), *terms.inherited])
+
+
+def encoder_terms(encoder: Pretrained | None) -> tuple[str, ...]:
+    """What a model inherits from the pretrained encoder that it starts with."""
+    if encoder is None:
+        return ()
+    place = f"https://huggingface.co/{encoder.name}/tree/{encoder.revision}"
+    source = f"from {place}" if encoder.is_on_hub else "from a folder"
+    licence = f"SPDX-License-Identifier: {encoder.licence}" if encoder.licence else "Its licence is not stated."
+    return (f"The pretrained encoder {encoder.name}, changed by training, {source}\n{licence}",)
 
 
 def read_terms(path: Path) -> str:

@@ -11,9 +11,11 @@ DEEP_PATH = re.compile(
 )
 GAINED = {  # arguments that came later
     f"{FACE}.DeepDiceCELoss": {"regions": "$@plan.region_classes"},
+    f"{FACE}.make_optimizer": {"pretrained_rate": "$@plan.pretrained_rate"},
     f"{FACE}.ScoreWriter": {"config": "@config"},
     f"{FACE}.ToScanGridd": {"preprocessing": "@preprocessing"},
 }
+PLANNED_ENCODER = "$@plan.pretrained_shape"
 TAKEN_OVER = ("$own_model.adopt()", "$workflows.adopt_preprocessing(@options.model)")  # by `prepare`
 RECIPE = ("network_def", "loss", "optimizer", "average", "preprocessing", "train#augmentation")  # shapes the weights
 
@@ -30,6 +32,8 @@ def current_parts(config: Any) -> Any:
     target = config["_target_"] = DEEP_PATH.sub(rf"{FACE}.\1", config["_target_"])
     if target == f"{FACE}.PolySchedule" and config.get("learning_rate") == "$@plan.learning_rate":
         del config["learning_rate"]
+    if target == "monai_convformer.ConvFormer" and "$@plan." in str(config):  # and not as a run resolved it
+        config.setdefault("pretrained", PLANNED_ENCODER)
     return config | {key: value for key, value in GAINED.get(target, {}).items() if key not in config}
 
 

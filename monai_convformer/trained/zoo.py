@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 LARGE_BYTES = 25_000_000  # the zoo's repository takes no larger file
 DEPENDENCIES = (  # pyproject.toml's, less the three that the metadata has keys for
     *("filelock", "fire", "huggingface-hub", "imagecodecs", "itk", "jinja2", "nibabel", "numba", "pillow"),
-    *("psutil", "pycocotools", "pydantic", "pydicom", "pytorch-ignite", "scipy", "tensorboard", "tifffile", "tqdm"),
+    *("psutil", "pycocotools", "pydantic", "pydicom", "pytorch-ignite", "safetensors", "scipy", "tensorboard"),
+    *("tifffile", "tqdm"),
 )
 # The zoo runs its own formatters over a bundle's folder. This is a copy of a library, which ruff keeps in its style.
 VENDORED = b"# A copy from monai-convformer.\n# flake8: noqa\n# isort: skip_file\n# fmt: off\n"

@@ -7,21 +7,30 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from monai_convformer.networks import VisionTransformer
 from monai_convformer.training.replay import Replay
 
 LEAST_MATRIX_SIDE = 16  # thinner weights are first layers, heads and depth-wise kernels, which do better on AdamW
 
 
-def make_optimizer(network: nn.Module, name: str, learning_rate: float, weight_decay: float) -> torch.optim.Optimizer:
-    parameters = list(network.parameters())
+def make_optimizer(
+    network: nn.Module, name: str, learning_rate: float, weight_decay: float, pretrained_rate: float = 0.0
+) -> torch.optim.Optimizer:
+    """A pretrained backbone takes AdamW at its own rate, and no decay, which would make it forget."""
+    backbones = nn.ModuleList(module for module in network.modules() if isinstance(module, VisionTransformer))
+    pretrained = {*backbones.parameters()}
+    parameters = [p for p in network.parameters() if p not in pretrained]
+    tuned = [p for p in backbones.parameters() if p.requires_grad]
+    own_rate = [{"params": tuned, "lr": pretrained_rate, "weight_decay": 0.0, "orthogonal": False}] if tuned else []
 
     if name == "adamw":
-        return torch.optim.AdamW(parameters, learning_rate, weight_decay=weight_decay, fused=True)
+        groups: list[dict[str, Any]] = [{"params": parameters}]
+        return torch.optim.AdamW(groups + own_rate, learning_rate, weight_decay=weight_decay, fused=True)
     groups = [
         {"params": [p for p in parameters if _is_matrix(p)], "weight_decay": weight_decay, "orthogonal": True},
         {"params": [p for p in parameters if not _is_matrix(p)], "weight_decay": 0.0, "orthogonal": False},
     ]
-    return Muon(groups, learning_rate, betas=(0.9, 0.99), fused=True)
+    return Muon(groups + own_rate, learning_rate, betas=(0.9, 0.99), fused=True)
 
 
 def _is_matrix(weight: Tensor) -> bool:

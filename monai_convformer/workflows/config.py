@@ -52,7 +52,8 @@ def paths_as_typed(words: Sequence[str]) -> dict[str, Path]:
         types = [Path] if name == "bundle_root" else types_in(fields[name].annotation) if name in fields else []
         is_config = not text or text.startswith(("--", *"$@%[('\"")) or text.lower() in (*LITERALS, "none")
         is_list = tuple in types and "," in text and not Path(text).exists()
-        if name and Path in types and not is_config and not is_list:
+        is_no_encoder = name == "pretrained" and text == "None"  # as Python, that would ask for the default
+        if name and Path in types and (is_no_encoder or not (is_config or is_list)):
             paths[name] = Path(text)
     return paths
 
@@ -199,7 +200,7 @@ def _without_paths(value: Any, key: str = "") -> Any:
         return None
     if isinstance(value, str) and value.startswith(("@", "$")):
         return value
-    if key.endswith("_dir") or key in ("bundle_root", "task", "finetune", "model", "input"):
+    if key.endswith("_dir") or key in ("bundle_root", "task", "finetune", "pretrained", "model", "input"):
         return None
     return [_without_paths(item) for item in value] if isinstance(value, list) else value
 

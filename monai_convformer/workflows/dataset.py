@@ -26,6 +26,7 @@ from monai_convformer.trained.locations import shipped_tasks
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.utils.distributed import from_first_rank
 from monai_convformer.utils.errors import MOST_SHOWN, UserError, did_you_mean, refuse
+from monai_convformer.workflows.encoder import plan_encoder
 
 logger = logging.getLogger(__name__)
 
@@ -139,6 +140,7 @@ def study(
         known = [facts[case.name] for case in split.train + split.val]
         planner = partial(plan, listing=listing, facts=known, source=str(options.task or "task"))
         task = _plan_for_network(base.task, choices, planner) if base else planner(choices)
+        task = plan_encoder(task, choices, options, is_finetuned=base is not None)
     except UserError as error:
         refuse(problems if inverted else [*problems, str(error)], most)  # they mislead the planner
         raise
@@ -187,13 +189,15 @@ def _plan_for_network(base: Task, choices: dict[str, Any], planner: Callable[[di
     if (choices["preset"], choices["variant"]) != (base.preset, base.variant):
         raise UserError(f"--finetune: the model is {base.preset} ({base.variant}). Leave the preset and variant to it.")
     task = planner(choices)
+    if "pretrained" in choices and task.pretrained != base.pretrained:
+        raise UserError("--finetune: the task's pretrained is not the model's. Leave that key out.")
     if task.spatial_dims != base.spatial_dims:
         if task.image_dims == 2 or choices.keys() & {"patch", "spacing", "slice_axis"}:
             raise UserError(
                 f"--finetune: the model's network is {base.spatial_dims}D, and this task needs {task.spatial_dims}D."
             )
         choices = choices | {"slice_axis": 2 if base.spatial_dims == 2 else None}
-    return planner(base.model_dump(include={"strides", "kernels"}) | choices)
+    return planner(base.model_dump(include={"strides", "kernels"}) | choices | {"pretrained": base.pretrained})
 
 
 def held_out_cases(options: EvaluateOptions, model: TrainedModel) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,6 +20,7 @@ from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import check_format, digest, read_json, to_json, write_json
 from monai_convformer.utils.validation import Checked, checked
 from monai_convformer.workflows.dataset import Study, fold_numbers, list_dataset, study, typed_choices
+from monai_convformer.workflows.encoder import with_encoder_at_hand
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +33,8 @@ FREE = {  # options that may change when a cross-validation goes on
     *("resume", "fold", "compile", "checkpointing", "cache_gb", "num_workers", "val_interval", "checkpoint_minutes"),
 }
 PLANNED, REPEATED = ("task", "preset", "variant"), ("iterations", "minutes", "seed", "folds")
+KEPT = (*PLANNED, *REPEATED, "pretrained")  # by --resume
+BY_CONTENT = ("task", "finetune", "pretrained")  # whose settings are not the words that were typed
 
 
 class Setup(Checked):
@@ -60,6 +64,10 @@ class CrossValidation:
         fixed = before.task.model_dump() if before else typed_choices(options) | {"keep": "last"}
         seed, first = settings.get("seed", 0), options.model_copy(update={"fold": min(self.runs)})
         found = study(first, seed, fixed, base=self.base, folds=len(self.runs))
+        if before and found.task.pretrained != before.task.pretrained:
+            raise self._started_with("another --pretrained")
+        if not (before or self.base):  # so that all folds have the encoder, or none does
+            found = replace(found, task=with_encoder_at_hand(found.task, fixed, options))
         self.cases, self.facts, self.source = listing.cases, found.facts, listing.folds.source
         splits = self._splits(listing, found, seed)
         self.setup = before or Setup(settings=settings, data=_data_digest(found, splits), task=found.task)
@@ -120,7 +128,7 @@ class CrossValidation:
         if self.base:
             now["finetune"] = self.base.digest
         if before and options.resume:
-            now = {name: value for name, value in before.settings.items() if name in (*PLANNED, *REPEATED)} | now
+            now = {name: value for name, value in before.settings.items() if name in KEPT} | now
         now = {"seed": 0} | now | {"folds": len(fold_numbers(listing, now.get("folds")))}
         if before:
             self._refuse_changed(before.settings, now)
@@ -129,7 +137,7 @@ class CrossValidation:
     def _refuse_changed(self, then: dict[str, Any], now: dict[str, Any]) -> None:
         for name in sorted(then | now):
             if then.get(name) != now.get(name):
-                shown = f"another --{name}" if name in ("task", "finetune") else f"--{name} {then.get(name)}"
+                shown = f"another --{name}" if name in BY_CONTENT else f"--{name} {then.get(name)}"
                 raise self._started_with(shown if name in then else f"no --{name}")
 
     def _splits(self, listing: Listing, found: Study, seed: int) -> list[Split]:

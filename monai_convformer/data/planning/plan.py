@@ -142,6 +142,7 @@ def describe(task: Task) -> str:
             f"  labels   {', '.join(f'{name} = {value}' for name, value in task.labels.items())}{''.join(notes)}",
             f"  network  {task.spatial_dims}D {task.preset} ({task.variant}), patch {by(task.patch)}, "
             f"strides {' '.join(''.join(map(str, stage)) for stage in task.strides)}",
+            *([f"  encoder  {task.pretrained}, trained at {task.pretrained_rate:g}"] if task.pretrained else []),
             f"  training batch {task.batch_size}, {task.optimizer} at {task.learning_rate:g}, "
             f"mirror axes {list(task.mirror_axes)}, rotation {task.rotation:g} degrees",
         ]

@@ -45,7 +45,7 @@ LEARNING_RATE_SHARE = 0.1  # of the task's, so that a few new cases do not wipe 
 MOST_IN_BATCH = 4
 CASES_PER_STEP = 8  # of an epoch: more steps on a few cases gained nothing
 CASES_FOR_HALF = 8  # with so many to learn from, the model goes half of the way to the trained weights
-FOR_NEW_RUNS = ("dataset_dir", "output_dir", "task", "preset", "variant", "fold", "finetune", "resume")
+FOR_NEW_RUNS = ("dataset_dir", "output_dir", "task", "preset", "variant", "pretrained", "fold", "finetune", "resume")
 
 Handed = Sequence[Mapping[str, Path]]
 
@@ -72,8 +72,9 @@ class Round(Run):
     @property
     def plan(self) -> Task:
         """The task as this round trains on it."""
-        rate, batch = LEARNING_RATE_SHARE * self.base.task.learning_rate, min(MOST_IN_BATCH, self.base.task.batch_size)
-        return self.base.task.model_copy(update={"learning_rate": rate, "weight_decay": 0, "batch_size": batch})
+        task = self.base.task
+        rates = {key: LEARNING_RATE_SHARE * getattr(task, key) for key in ("learning_rate", "pretrained_rate")}
+        return task.model_copy(update=rates | {"weight_decay": 0, "batch_size": min(MOST_IN_BATCH, task.batch_size)})
 
     def initial(self, network: nn.Module) -> nn.Module:
         load_weights(network, self.weights)

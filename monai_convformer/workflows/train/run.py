@@ -6,6 +6,7 @@ import os
 import platform
 import re
 import time
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,7 @@ from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task, read_task
 from monai_convformer.data.transforms import refuse_unrepeatable_steps
 from monai_convformer.options import TrainOptions
+from monai_convformer.trained.encoders import is_named
 from monai_convformer.trained.locations import (
     CARD,
     CHECKPOINT,
@@ -37,8 +39,8 @@ from monai_convformer.trained.locations import (
 )
 from monai_convformer.trained.model import TrainedModel
 from monai_convformer.trained.record import HOLDS_MODEL, Progress, Record, alias, read_record
-from monai_convformer.trained.terms import handed_on
-from monai_convformer.trained.upgrade import RECIPE
+from monai_convformer.trained.terms import encoder_terms, handed_on
+from monai_convformer.trained.upgrade import PLANNED_ENCODER, RECIPE
 from monai_convformer.trained.weights import load_state
 from monai_convformer.trained.write import write_bundle
 from monai_convformer.utils.distributed import from_first_rank, refuse_lone_rank, world_size
@@ -47,6 +49,7 @@ from monai_convformer.utils.storage import PARTIAL, SETTLED_SECONDS, digest, wri
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.config import Config
 from monai_convformer.workflows.dataset import Study, as_data, list_dataset, resumed_study, study, typed_choices
+from monai_convformer.workflows.encoder import load_encoder, with_encoder_at_hand
 
 logger = logging.getLogger(__name__)
 
@@ -79,9 +82,11 @@ class Run:
         return is_long and self.options.on_gpu
 
     def initial(self, network: nn.Module) -> nn.Module:
-        """`network` on the device, with the weights to fine-tune if there are any."""
+        """`network` on the device, with the weights to fine-tune or those of its pretrained encoder."""
         if self.options.finetune and not self._has_checkpoint:
             TrainedModel(self.options.finetune).transfer(network, self.task)
+        elif self.task.pretrained and not (self._has_checkpoint or self.record.progress.finished):
+            load_encoder(network, self.task.pretrained, self.options.pretrained)
         return network.to(self.options.device)
 
     def repeatable(self, preprocessing: Any) -> Any:
@@ -144,12 +149,21 @@ class Run:
         options = self.options
         base = TrainedModel(options.finetune) if options.finetune else None
         preprocessing = _own_preprocessing(self.config.plain())
-        found = study(options, options.seed or 0, typed_choices(options), base=base)
+        found = self._planned_study(base)
         phantom = options.dataset_dir is None
         minutes = options.minutes or (PHANTOM_MINUTES if phantom and not options.iterations else None)
         iterations = None if minutes else options.iterations or found.task.iterations
         own = {"iterations": iterations, "minutes": minutes, "phantom": phantom, "preprocessing": preprocessing}
         return found, self._new_record(found, base.record.met if base else Learned(), **own)
+
+    def _planned_study(self, base: TrainedModel | None) -> Study:
+        options, choices = self.options, typed_choices(self.options)
+        takes_encoder = PLANNED_ENCODER in str(self.config.parser["network_def"])
+        choices = choices if takes_encoder else {"pretrained": None} | choices
+        found = study(options, options.seed or 0, choices, base=base)
+        if found.task.pretrained and not takes_encoder:
+            raise UserError(f"network_def takes no pretrained encoder, but the task has {found.task.pretrained.name}.")
+        return found if base else replace(found, task=with_encoder_at_hand(found.task, choices, options))
 
     def _new_record(self, found: Study, before: Learned, **own: Any) -> Record:
         options, threads = self.options, f"{torch.get_num_threads()} CPU threads"
@@ -169,7 +183,7 @@ class Run:
             **own,
         )
         base = TrainedModel(options.finetune, self.config["bundle_root"]) if before.images else None
-        inherited = handed_on(base.terms, base.record, record.images) if base else ()
+        inherited = handed_on(base.terms, base.record, record.images) if base else encoder_terms(found.task.pretrained)
         return record.model_copy(update={"inherited_terms": inherited})
 
     def _scope(self, found: Study) -> Scope:
@@ -192,7 +206,12 @@ class Run:
                 raise refuse("a --finetune that is needed again" if record.learned_before else "no --finetune")
         if record.ranks != world_size():
             raise refuse(f"{record.ranks} processes")
-        if checked(Task, task.model_dump() | typed_choices(self.options), "--task: ") != task:
+        choices = typed_choices(self.options)
+        if self.options.pretrained:  # which stands above a task file's
+            if not is_named(task.pretrained, self.options.pretrained):
+                raise refuse(f"the encoder {task.pretrained}" if task.pretrained else "no pretrained encoder")
+            choices.pop("pretrained", None)
+        if checked(Task, task.model_dump() | choices, "--task: ") != task:
             raise refuse(f"another task, preset or variant, which is in its {TASK}")
         if record.phantom != (self.options.dataset_dir is None):
             raise refuse("the phantom" if record.phantom else "a --dataset_dir, which is needed again")
