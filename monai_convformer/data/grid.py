@@ -1,8 +1,8 @@
 """Between a scan's own voxels and the grid that the network works on."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from math import ceil, floor, prod
+from math import ceil, prod
 
 import numpy as np
 import torch
@@ -13,12 +13,14 @@ from torch.nn import functional as F
 from monai_convformer.data.files import Scan
 from monai_convformer.data.files.values import count_values
 from monai_convformer.data.label_space import UNLABELLED, LabelSpace
+from monai_convformer.data.window_logits import Logits, WindowLogits
 from monai_convformer.ops.upsampled_argmax.reference import running_argmax
 from monai_convformer.training.augmentation import THICK
 from monai_convformer.utils.errors import UserError
 
 MOST_WORKING_VOXELS = 2**30
 SLAB_VOXELS = 2**20
+MOST_COPIED = 2**26  # logits: going to the scan all at once is faster than by planes, but takes three copies
 
 
 @dataclass(frozen=True)
@@ -118,51 +120,59 @@ class Grid:
         )
         return torch.from_numpy(np.array(found, np.uint8)[running_argmax(present).numpy()])[None]
 
-    def logits_to_scan(self, logits: Tensor, space: LabelSpace) -> np.ndarray:
+    def logits_to_scan(self, logits: Logits, space: LabelSpace) -> np.ndarray:
         """The class map (1, *shape) on the scan's own voxels."""
-        scores, shape = self._planes(logits)
-        return self._from_planes(space.decide_resized(scores, shape)[None])
+        if isinstance(logits, WindowLogits) or len(self.shape) == 2 or logits.numel() > MOST_COPIED:
+            return self._by_planes(logits, lambda plane, shape: space.decide_resized(plane[:, None], [1, *shape]))
+        coarse = self._coarse_shape(logits)
+        scores = self.axes.undo(torch.stack([resize(one.float(), coarse) for one in logits]).cpu().numpy())
+        # The last axis is outermost, as files have it, so that writing and scoring need not transpose.
+        return space.decide_resized(_floats(scores.T).movedim(-1, 0), self._own_shape[::-1]).T[None]
 
     def probabilities_to_scan(
-        self, logits: Tensor, space: LabelSpace, keep: Callable[[Tensor], Tensor] = Tensor.float
+        self, logits: Logits, space: LabelSpace, keep: Callable[[Tensor], Tensor] = Tensor.float
     ) -> np.ndarray:
         """The probabilities (classes, *shape) on the scan's own voxels. The likeliest class is `logits_to_scan`'s.
 
         They are made plane by plane. `keep` turns each (classes, rows, columns) into the (channels, rows, columns)
         to return, so that a summary or a narrower type never needs the memory of them all.
         """
-        scores, shape = self._planes(logits)
-        positions = ((np.arange(shape[0]) + 0.5) * scores.shape[1] / shape[0] - 0.5).clip(0, scores.shape[1] - 1)
-        for index, position in enumerate(positions):
-            between = scores[:, floor(position)].lerp(scores[:, ceil(position)], position % 1)
-            plane = keep(space.activate(_resize_planes(between, shape[1:])))
-            if index == 0:
-                planes = plane.new_empty((len(plane), *shape))
-            planes[:, index] = plane
-        return self._from_planes(planes.numpy())
+        return self._by_planes(logits, lambda plane, shape: keep(space.activate(_resize_planes(plane, shape))).numpy())
 
-    def logits_to_grid(self, logits: Tensor, other: "Grid") -> Tensor:
+    def logits_to_grid(self, logits: Logits, other: "Grid") -> Tensor:
         """The logits on another working grid of the same scan."""
         if other == self:
             return logits.float()
         return other.image_to_working(self.axes.undo(logits.float().cpu().numpy()))
 
-    def _planes(self, logits: Tensor) -> tuple[Tensor, list[int]]:
-        """The logits as (classes, planes, rows, columns) and nowhere finer than the scan, and the scan's such shape.
+    @property
+    def _own_shape(self) -> list[int]:
+        return [self.scan_shape[axis] for axis in np.argsort(self.axes.order)]
 
-        A volume's last axis is outermost, as files have it, so that writing and scoring need not transpose.
-        """
+    def _coarse_shape(self, logits: Logits) -> list[int]:
+        """To which the logits shrink first, so that they are nowhere finer than the scan."""
         if logits.shape[1:] != self.shape:
             raise ValueError(f"Logits of {tuple(logits.shape[1:])} are off the working grid, {self.shape}.")
-        coarse = tuple(map(min, self.shape, self.scan_shape))
-        scores = self.axes.undo(torch.stack([resize(one.float(), coarse) for one in logits]).cpu().numpy())
-        shape = [self.scan_shape[axis] for axis in np.argsort(self.axes.order)]
-        if len(shape) == 2:
-            return _floats(scores[:, None]), [1, *shape]
-        return _floats(scores.transpose(0, 3, 2, 1)), shape[::-1]
+        return [*map(min, self.shape, self.scan_shape)]
 
-    def _from_planes(self, planes: np.ndarray) -> np.ndarray:
-        return planes[:, 0] if len(self.shape) == 2 else planes.transpose(0, 3, 2, 1)
+    def _by_planes(self, logits: Logits, finish: Callable[[Tensor, list[int]], np.ndarray]) -> np.ndarray:
+        """(channels, *shape) on the scan's voxels. `finish` makes a plane of it from coarse logits and its shape."""
+        coarse, shape = self._coarse_shape(logits), [*self.scan_shape]
+        if len(shape) == 2:
+            return self.axes.undo(finish(_resize_planes(logits.float().cpu(), coarse), shape))
+        axis = self.axes.order.index(2)  # outermost in files
+        del coarse[axis], shape[axis]
+
+        def coarse_plane(index: int) -> Tensor:
+            plane = logits.plane(axis, index) if isinstance(logits, WindowLogits) else logits.select(1 + axis, index)
+            return plane.float().cpu() if [*plane.shape[1:]] == coarse else _resize_planes(plane.float().cpu(), coarse)
+
+        for index, scores in enumerate(_resized_in_turn(coarse_plane, self.shape[axis], self.scan_shape[axis])):
+            plane = finish(scores, shape)
+            if index == 0:
+                whole = np.empty((len(plane), *self._own_shape[::-1]), plane.dtype).transpose(0, 3, 2, 1)
+            np.moveaxis(self.axes.apply(whole), 1 + axis, 0)[index] = plane
+        return whole
 
 
 def resize(values: Tensor, shape: Sequence[int]) -> Tensor:
@@ -177,6 +187,17 @@ def resize(values: Tensor, shape: Sequence[int]) -> Tensor:
 def _resize_across(planes: Tensor, count: int) -> Tensor:
     resized = _resize_planes(planes.flatten(1)[None], (count, planes[0].numel()))
     return resized.view(count, *planes.shape[1:])
+
+
+def _resized_in_turn(plane: Callable[[int], Tensor], old: int, new: int) -> Iterator[Tensor]:
+    """What `_resize_across` makes of `old` planes. Each is asked for once, and kept only while it is needed."""
+    held: dict[int, Tensor] = {}
+    for weights in _resize_across(torch.eye(old)[:, None], new)[:, 0].numpy():
+        held = {index: held[index] if index in held else plane(index) for index in np.flatnonzero(weights).tolist()}
+        (_, mean), *others = held.items()
+        for index, other in others:
+            mean = mean.lerp(other, float(weights[index] / weights[: index + 1].sum()))
+        yield mean
 
 
 def _resize_planes(planes: Tensor, shape: Sequence[int]) -> Tensor:

@@ -15,6 +15,7 @@ from monai_convformer.data.files.outlines import filled
 from monai_convformer.data.files.values import translate
 from monai_convformer.data.sparse import undrawn_slices
 from monai_convformer.data.task import Task
+from monai_convformer.data.window_logits import Logits, WindowLogits
 from monai_convformer.metrics import score_case, score_structures
 from monai_convformer.metrics.overlap import Counts
 from monai_convformer.ops import upsampled_argmax
@@ -165,20 +166,22 @@ class LabelSpace:
         """A class map in the dataset's own label values."""
         return np.array(self.values, np.min_scalar_type(max(self.values)))[classes]
 
-    def activate(self, logits: Tensor) -> Tensor:
+    def activate(self, logits: Logits) -> Tensor:
         return logits.float().softmax(0)
 
     def entropy(self, probabilities: Tensor) -> Tensor:
         """(1, *spatial), from 0 where one class is certain to 1 where all are equally likely."""
         return torch.special.entr(probabilities).sum(0, keepdim=True) / math.log(len(self))
 
-    def mean(self, logits: Tensor, count: int, other: Tensor) -> Tensor:
+    def mean(self, logits: Logits, count: int, other: Tensor) -> Tensor:
         """The logits of the mean probabilities, from those of `count` models and one more model's."""
         total = logits.float().log_softmax(0) + math.log(count)
         return torch.logaddexp(total, other.to(total).log_softmax(0), out=total).log_softmax(0)
 
-    def decide(self, scores: Tensor) -> np.ndarray:
+    def decide(self, scores: Logits) -> np.ndarray:
         """The class map. One channel is a class map already, as stock post-processing may have made it."""
+        if isinstance(scores, WindowLogits):
+            return scores.survey[0]
         scores = scores.as_subclass(Tensor)
         classes = scores[0] if len(scores) == 1 else scores.max(dim=0).indices  # several times faster than argmax
         return classes.to(torch.uint8).cpu().numpy()
@@ -187,8 +190,11 @@ class LabelSpace:
         """The class map of 3D `scores` once they are interpolated to `shape`, without the memory for that."""
         return upsampled_argmax(scores, [*shape]).numpy()
 
-    def as_scores(self, prediction: Tensor) -> Tensor:
-        """Scores as they are, and a class map of one channel as one-hot scores."""
+    def as_scores(self, prediction: Logits | np.ndarray) -> Logits:
+        """Scores as they are, without any metadata, and a class map of one channel as one-hot scores."""
+        if isinstance(prediction, WindowLogits):
+            return prediction
+        prediction = torch.as_tensor(prediction).as_subclass(Tensor)
         if len(prediction) > 1:
             return prediction
         return torch.cat([prediction == index for index in range(len(self))]).float()

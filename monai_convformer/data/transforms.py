@@ -24,6 +24,7 @@ from monai_convformer.data.grid import Axes, Grid
 from monai_convformer.data.label_space import LabelSpace
 from monai_convformer.data.steps import has_moved, listed, refuse_unrepeatable, undo_steps
 from monai_convformer.data.task import Task
+from monai_convformer.data.window_logits import Logits
 from monai_convformer.utils.errors import UserError
 
 Sample = dict[str, Any]
@@ -32,7 +33,7 @@ Sample = dict[str, Any]
 RESTORED = "on_scan_grid"  # marks a prediction that is back on its scan's voxels
 
 
-def with_meta_of(source: Any, values: Tensor) -> Tensor:
+def with_meta_of(source: Any, values: Any) -> Any:
     """`values` with what `source` knows of its place, if it is a MetaTensor."""
     return MetaTensor(values).copy_meta_from(source) if isinstance(source, MetaTensor) else values
 
@@ -148,7 +149,7 @@ class ToScanGridd(Transform):
         if RESTORED in data or RESTORED in getattr(data["pred"], "meta", ()):
             return dict(data)
         space, scan = data["label_space"], data["scan"]
-        scores = space.as_scores(torch.as_tensor(data["pred"]).as_subclass(Tensor))
+        scores = space.as_scores(data["pred"])
         classes = data["grid"].logits_to_scan(on_working_grid(scores, data, self.preprocessing), space)
         meta = {"scan_affine": scan.affine, "filename_or_obj": str(scan.source)}
         return {**data, "pred": _restored(torch.from_numpy(classes), meta), RESTORED: True}
@@ -159,11 +160,11 @@ def _restored(values: Tensor, meta: Mapping[str, Any]) -> MetaTensor:
     return MetaTensor(values, meta=place | {RESTORED: True})
 
 
-def on_working_grid(scores: Tensor, case: Mapping[str, Any], preprocessing: Any) -> Tensor:
+def on_working_grid(scores: Logits, case: Mapping[str, Any], preprocessing: Any) -> Logits:
     """`scores`, which lie on the case's preprocessed image, as they would without users' own steps."""
     if not has_moved(case["image"]) or "is_undone" in case:
         return scores
-    return case["label_space"].background_at(*undo_steps(scores, case["image"], listed(preprocessing)))
+    return case["label_space"].background_at(*undo_steps(scores.float(), case["image"], listed(preprocessing)))
 
 
 def refuse_unrepeatable_steps(preprocessing: Any, images: Sequence[Path]) -> None:

@@ -1,20 +1,25 @@
 """Generated scans and pictures, and models that are trained on them. Each is made once."""
 
+import shutil
 from pathlib import Path
 from typing import Any
 
 import nibabel as nib
 import numpy as np
+import torch
 from monai.bundle import run
 from PIL import Image
 from scipy import ndimage
+from scipy.cluster.vq import kmeans2
 
+from monai_convformer import load
 from monai_convformer.data.phantom import make_case, write_phantom
-from monai_convformer.trained.locations import OWN_BUNDLE, WEIGHTS
+from monai_convformer.trained.locations import OWN_BUNDLE, TASK, WEIGHTS
 from monai_convformer.utils.storage import atomic_write, read_json, write_json
 from scripts.benchmark_cpu.bench import Bench
 
 HEART_TASK = read_json(OWN_BUNDLE / "configs/task_mmwhs.json")
+SLIGHTLY, SPECK_VOXELS = 0.01, 20
 
 
 def phantoms(bench: Bench) -> Path:
@@ -26,16 +31,19 @@ def ct_shape(bench: Bench) -> tuple[int, int, int]:
     return (64, 64, 48) if bench.quick else (512, 512, 300)
 
 
-def ct(bench: Bench) -> tuple[Path, Path]:
-    """A phantom enlarged to the size of an MM-WHS scan, alone in its folder, and its labels."""
-    scan, reference, shape = bench.folder / "ct/heart.nii.gz", bench.folder / "heart_label.nii", ct_shape(bench)
+def ct(bench: Bench, repeats: int = 1) -> tuple[Path, Path]:
+    """A phantom enlarged to the size of an MM-WHS scan, alone in its folder, and its labels.
+
+    With 2 `repeats` along each axis, the same number of voxels spans a trunk's field of view.
+    """
+    scan, reference = bench.folder / f"ct{repeats}/heart.nii.gz", bench.folder / f"heart{repeats}_label.nii"
 
     def write() -> None:
         image, labels, affine = make_case(np.random.default_rng(99))
-        zoom = np.divide(shape, image.shape)
-        noise = np.random.default_rng(0).integers(-30, 30, shape, dtype=np.int16)
+        zoom = np.divide(ct_shape(bench), image.shape) / repeats
+        noise = np.random.default_rng(0).integers(-30, 30, ct_shape(bench), dtype=np.int16)
         for path, voxels, added in ((reference, labels, 0), (scan, image, noise)):
-            enlarged = ndimage.zoom(voxels, zoom, order=0) + added
+            enlarged = np.tile(ndimage.zoom(voxels, zoom, order=0), [repeats] * 3) + added
             with atomic_write(path) as partial:
                 nib.save(nib.Nifti1Image(enlarged, affine @ np.diag([*1 / zoom, 1])), partial)
 
@@ -74,6 +82,46 @@ def heart_model(bench: Bench, preset: str, spacing: float, iterations: int, **ke
         options = {"preset": preset, "iterations": iterations, "train#trainer#max_epochs": 1}
         bench.forked(lambda: train(bench, preset, {"spacing": [spacing] * 3, **keys}, **options))
     return bench.folder / preset
+
+
+def split_model(bench: Bench, model: Path, parts: int) -> Path:
+    """`model` with its structures split into `parts` classes in all, each of which has its specks removed.
+
+    Training so many would take hours. A structure's parts are clusters of the features that the last layer is given.
+    """
+    folder = bench.folder / f"split{parts}"
+
+    def write() -> None:
+        predictor, seen = load(model, "cpu"), []
+        last = predictor.network.decoder.deconv_stem  # type: ignore[union-attr]
+        last.register_forward_hook(lambda _, given, logits: seen.append((given[0], logits[..., ::2, ::2, ::2])))
+        predictor.case(min((phantoms(bench) / "ct_train").iterdir()))
+        features, logits = (torch.cat(part).float().movedim(1, -1).flatten(0, -2) for part in zip(*seen, strict=True))
+        structures = len(predictor.task.labels) - 1
+        wholes = [0, *(1 + index % structures for index in range(parts))]
+        state, key = predictor.network.state_dict(), "decoder.deconv_stem.conv"
+        weight, bias = state[f"{key}.weight"][:, wholes], state[f"{key}.bias"][wholes]
+        for structure in range(1, structures + 1) if parts > structures else ():
+            own = features[(logits[:, structure] - logits.amax(1)).topk(len(logits) // 200).indices]
+            classes = np.flatnonzero(np.equal(wholes, structure))
+            centres = torch.from_numpy(kmeans2((own - own.mean(0)).numpy(), len(classes), minit="++", seed=0)[0])
+            # Slightly, so that the nearest centre wins within the structure and its outline stays.
+            weight[:, classes] += SLIGHTLY * centres.T[..., None, None, None]
+            bias[classes] -= SLIGHTLY * (centres @ own.mean(0) + centres.square().sum(1) / 2)
+        heads = {name: tensor[wholes] for name, tensor in state.items() if name.startswith("decoder.coarse_heads.")}
+        shutil.copytree(model, folder, ignore=shutil.ignore_patterns("checkpoint", "inference.json", "evaluate.json"))
+        torch.save(state | heads | {f"{key}.weight": weight, f"{key}.bias": bias}, folder / WEIGHTS)
+        labels = {"labels": {"background": 0} | {f"part {n}": n for n in range(1, parts + 1)}, "label_aliases": {}}
+        record = read_json(folder / "configs/run.json")
+        record["task"] |= labels
+        record["network_def"]["out_channels"] = parts + 1
+        record["progress"]["speck_voxels"] = dict.fromkeys(range(1, parts + 1), SPECK_VOXELS)
+        write_json(folder / "configs/run.json", record)
+        write_json(folder / TASK, read_json(folder / TASK) | labels)
+
+    if not folder.exists():
+        bench.forked(write)
+    return folder
 
 
 def pictures(bench: Bench) -> Path:

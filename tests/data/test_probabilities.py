@@ -37,6 +37,15 @@ def test_the_likeliest_class_is_the_masks(seed):
     np.testing.assert_array_equal(likeliest[0], probabilities.max(axis=0).astype(np.float16))
 
 
+@pytest.mark.parametrize("seed", range(6))
+def test_many_logits_give_the_same_mask_by_planes(seed, monkeypatch):
+    _, grid = random_grid(np.random.default_rng(seed), dims=3, spacing=1.2)
+    logits = torch.randn(4, *grid.shape, generator=torch.Generator().manual_seed(seed))
+    expected = grid.logits_to_scan(logits, label_space(4))
+    monkeypatch.setattr(grids, "MOST_COPIED", 0)
+    np.testing.assert_array_equal(grid.logits_to_scan(logits, label_space(4)), expected)
+
+
 def test_probabilities_are_the_softmax_of_interpolated_logits():
     _, grid = random_grid(np.random.default_rng(0), dims=3, spacing=2.5)
     logits = torch.randn(3, *grid.shape, generator=torch.Generator().manual_seed(0))

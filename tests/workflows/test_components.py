@@ -7,11 +7,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import array_shapes, arrays
 from PIL import Image
 from scipy import ndimage
 
 from monai_convformer import load
-from monai_convformer.data.components import KeepLargestd
+from monai_convformer.data.components import KeepLargestd, components
 from monai_convformer.data.files import Scan
 from monai_convformer.data.grid import Grid
 from monai_convformer.workflows import ComponentChoice, TrainedModel
@@ -47,15 +50,25 @@ def test_a_speck_is_a_fifth_of_the_smallest_true_structure(labels, limits):
     assert ComponentChoice(SimpleNamespace(cases=Cached(labels))).limits == limits
 
 
+@given(arrays(np.uint8, array_shapes(min_dims=2, max_dims=3, max_side=7), elements=st.sampled_from([0, 0, 1, 2, 255])))
+def test_components_are_those_that_scipy_finds_for_each_class(drawn):
+    found = [*components(drawn)]
+    assert [index for index, *_ in found] == np.unique(drawn[drawn > 0]).tolist()
+    for index, box, numbered, sizes in found:
+        expected = ndimage.label(drawn == index, np.ones([3] * drawn.ndim))[0][drawn == index] - 1
+        np.testing.assert_array_equal(numbered[drawn[box] == index], expected)
+        np.testing.assert_array_equal(sizes, np.bincount(expected))
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_only_the_specks_of_a_chosen_class_go(seed):
     dims, random = 2 + seed % 2, np.random.default_rng(seed)
     scores = ndimage.gaussian_filter(random.normal(size=(3, *[14] * dims)), (0, *[0.8] * dims))
     scores[1] -= 0.2
     logits, before = torch.tensor(scores, dtype=torch.float32), scores.argmax(axis=0)
-    components, _ = ndimage.label(before == 1, np.ones([3] * dims))
-    sizes = np.bincount(components.ravel())[1:]
-    kept = np.append(False, sizes >= min(4, sizes.max()))[components]
+    numbered, _ = ndimage.label(before == 1, np.ones([3] * dims))
+    sizes = np.bincount(numbered.ravel())[1:]
+    kept = np.append(False, sizes >= min(4, sizes.max()))[numbered]
     case = KeepLargestd({1: 4}, "abc")({"pred": logits, "label_space": SPACE})
     assert sum(speck["voxels"] for speck in case["removed"]) == ((before == 1) & ~kept).sum()
     after = case["pred"].argmax(dim=0).numpy()

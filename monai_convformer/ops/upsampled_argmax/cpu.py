@@ -13,8 +13,8 @@ Array = np.ndarray
 
 
 def forward(scores: Tensor, shape: Sequence[int]) -> Tensor:
-    scores = scores.movedim(0, -1).contiguous()
-    winners = scores.max(dim=-1).indices.to(torch.int16)
+    """`scores` has the classes last."""
+    winners = scores.detach().numpy().argmax(axis=-1).astype(np.int16)
     out = torch.empty(tuple(shape), dtype=torch.uint8)
     axes = [part for old, new in zip(winners.shape, shape, strict=True) for part in _neighbours(old, new)]
     launch(_fill, shape[0] * shape[1], scores, winners, *axes, out)

@@ -19,4 +19,4 @@ def upsampled_argmax(scores: Tensor, shape: Sequence[int], backend: str = "auto"
     backend = choose_backend("upsampled_argmax", backend, scores, 3)
     if backend == "reference":
         return reference(scores, shape)
-    return run_kernel("upsampled_argmax", backend, "forward", scores, shape)
+    return run_kernel("upsampled_argmax", backend, "forward", scores.movedim(0, -1), shape)

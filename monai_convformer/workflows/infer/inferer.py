@@ -2,12 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 from itertools import combinations
 from math import prod
 from typing import Any
 
 import torch
+from monai.data.utils import compute_importance_map
 from monai.inferers import SlidingWindowInfererAdapt
 from torch import Tensor
 
@@ -50,6 +52,28 @@ class WindowInferer(SlidingWindowInfererAdapt):
         images = inputs.transpose(1, 2).flatten(0, 1) if by_slices else inputs
         logits: Any = super().__call__(images, partial(self._mirrored, network), *args, **kwargs)
         return logits.unflatten(0, (len(inputs), -1)).transpose(1, 2) if by_slices else logits
+
+    @property
+    def is_weighted_mean(self) -> bool:
+        """Whether the logits are no more than the mean of the network's own, by `importance`."""
+        return not (self.flips or self.with_coord) and min(self.sides) > 0
+
+    def importance(self) -> Tensor:
+        if self.roi_weight_map is not None:
+            return self.roi_weight_map.reshape(self.sides).float().cpu()
+        return compute_importance_map(self.sides, self.mode, self.sigma_scale)
+
+    def collect(self, image: Tensor, network: Callable, found: dict[tuple[int, ...], Tensor]) -> Tensor:
+        """Leave each window's output in `found`, by where it starts in the padded `image`, a batch of one volume."""
+
+        def keep(windows: Tensor, places: Sequence[Sequence[slice]]) -> Tensor:
+            for (plane, _, *box), output in zip(places, network(windows).cpu(), strict=True):
+                found[tuple(int(side.start) for side in (plane, *box)[-3:])] = output
+            return torch.zeros_like(windows[:, :1])
+
+        locating = copy(self)
+        locating.with_coord = True
+        return locating(image, keep)
 
     def _mirrored(self, network: Callable, windows: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         total = network(windows, *args, **kwargs)

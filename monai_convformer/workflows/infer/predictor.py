@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
@@ -15,13 +16,16 @@ from monai.networks import eval_mode
 from torch import Tensor, nn
 
 from monai_convformer.data.batches import batches
+from monai_convformer.data.components import KeepLargestd
 from monai_convformer.data.files.arrays import array_scan, as_given
 from monai_convformer.data.files.frames import frame_of
 from monai_convformer.data.files.pixel_spacing import with_spacing
 from monai_convformer.data.files.write import as_in_file
 from monai_convformer.data.label_space import LabelSpace
+from monai_convformer.data.steps import listed
 from monai_convformer.data.task import Task
 from monai_convformer.data.transforms import ToScanGridd, on_working_grid
+from monai_convformer.data.window_logits import Logits, WindowLogits
 from monai_convformer.options import LoadOptions, PixelSpacing
 from monai_convformer.trained.locations import OWN_BUNDLE
 from monai_convformer.trained.model import TrainedModel
@@ -31,6 +35,7 @@ from monai_convformer.utils.storage import read_json
 from monai_convformer.utils.validation import Checked, checked
 from monai_convformer.workflows.config import Config
 from monai_convformer.workflows.infer import blocks
+from monai_convformer.workflows.infer.features import features_are_smaller, window_logits
 from monai_convformer.workflows.infer.inferer import voxels_at_once
 
 logger = logging.getLogger(__name__)
@@ -128,14 +133,19 @@ class Predictor:
                 (case if "frame" in case else self.screen(case)) | {"label_space": self.space} for case in alike
             ]
             for case, pred in zip(batch, self._outputs(batch), strict=True):
-                if "scan" in case and not pred.amax().isfinite():
+                if "scan" in case and not (
+                    pred.is_finite() if isinstance(pred, WindowLogits) else pred.amax().isfinite()
+                ):
                     raise UserError(f"{case['scan'].source}: the model's output is no number. Its training diverged.")
                 done.append(case | {"pred": pred, "logits": on_working_grid(pred, case, self.preprocessing)})
         return self._averaged(done) if self.others else done
 
     def finish(self, case: Case) -> Case:
         """`case` after the post-processing, with `mask`: its class map, on the scan's grid if it has a scan."""
-        pred = MetaTensor(case["pred"], meta=dict(getattr(case["image"], "meta", {})) or None)
+        pred = case["pred"]
+        if not (isinstance(pred, WindowLogits) and _takes_window_logits(self.postprocessing)):
+            pred = pred.float() if isinstance(pred, WindowLogits) else pred
+            pred = MetaTensor(pred, meta=dict(getattr(case["image"], "meta", {})) or None)
         case = self.postprocessing(case | {"pred": pred}) if self.postprocessing else case
         final = ToScanGridd(self.preprocessing)(case) if "scan" in case else case
         return case | {"mask": self.space.decide(torch.as_tensor(final["pred"]))}
@@ -174,9 +184,13 @@ class Predictor:
             results = [*map(of_case, self.frames(case))]
         return as_in_file(np.stack(results, axis=-1 - len(case["loop"].shape)), case["loop"])
 
-    def _outputs(self, cases: Sequence[Case]) -> Sequence[Tensor]:
+    def _outputs(self, cases: Sequence[Case]) -> Sequence[Logits]:
         """The logits or, for a validation case whose logits are too many and that nothing will read, the class map."""
         images, classes = [case["image"].as_subclass(Tensor) for case in cases], len(self.space)
+        if "scan" in cases[0] and features_are_smaller(images[0], self.network, self.inferer):
+            return [
+                window_logits(image, self.network, self.inferer, partial(predict, amp=self.amp)) for image in images
+            ]
         if "scan" in cases[0] or self.postprocessing or classes * images[0][0].numel() <= blocks.MOST_LOGITS:
             return predict(images, self.network, self.inferer, self.amp)
 
@@ -193,6 +207,12 @@ class Predictor:
                 moved = member["grid"].logits_to_grid(member["logits"], case["grid"])
                 case["logits"] = self.space.mean(case["logits"], count, moved)
         return [case | {"pred": case["logits"], "is_undone": True} for case in cases]
+
+
+def _takes_window_logits(postprocessing: Any) -> bool:
+    """Whether it reaches the scan's grid before any step that needs a tensor of logits."""
+    kinds = [*map(type, listed(postprocessing))]
+    return ToScanGridd in kinds and {*kinds[: kinds.index(ToScanGridd)]} <= {KeepLargestd}
 
 
 def other_members(model: TrainedModel, config: Config) -> list[Predictor]:

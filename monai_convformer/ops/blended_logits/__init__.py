@@ -1,0 +1,1 @@
+"""A plane of logits from the features of overlapping windows."""
