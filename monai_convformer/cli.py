@@ -44,7 +44,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
         from monai_convformer.trained.locations import OWN_BUNDLE
 
-        run(config_file=str(OWN_BUNDLE / "configs" / work), **typed)
+        run(
+            "run_with_workers" if command == "predict" else "run",
+            config_file=str(OWN_BUNDLE / "configs" / work),
+            **typed,
+        )
     else:
         logging.basicConfig(format="%(message)s", stream=sys.stdout)
         logging.getLogger(__package__).setLevel(logging.INFO)

@@ -18,6 +18,14 @@ MOST_THREADS = 8
 BYTES_PER_THREAD = 2**30  # each holds a whole scan, and a 512 x 512 x 300 CT needs about this much
 
 
+def cases_at_once() -> int:
+    """How many this process has the cores and the memory for."""
+    room = max(1, free_bytes() // BYTES_PER_THREAD)
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # torchrun leaves each of its processes one torch thread
+    cores = max(1, min(room, os.cpu_count() or 1) // ranks) if ranks else torch.get_num_threads()
+    return min(cores, MOST_THREADS, room)
+
+
 def map_cases(
     work: Callable[[Item], Result], items: Sequence[Item], description: str
 ) -> tuple[list[Result], list[str]]:
@@ -31,10 +39,7 @@ def map_cases(
                 return UserError(str(mistake))  # without the traceback, which holds the scan
             raise
 
-    room = max(1, free_bytes() // BYTES_PER_THREAD)
-    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 0))  # torchrun leaves each of its processes one torch thread
-    cores = max(1, min(room, os.cpu_count() or 1) // ranks) if ranks else torch.get_num_threads()
-    pool = ThreadPoolExecutor(min(cores, MOST_THREADS, room))
+    pool = ThreadPoolExecutor(cases_at_once())
     try:
         outcomes = list(tqdm(pool.map(attempt, items), description, len(items), unit="case", delay=2, mininterval=1))
     finally:

@@ -122,6 +122,14 @@ def _ranges(values: Sequence) -> tuple[Range, ...]:
 
 def _brightness(values: np.ndarray) -> float | None:
     step = max(1, int((values.size / SAMPLES) ** (1 / 3)))
-    values = values[..., ::step, ::step].astype(np.float32) if values.size > SAMPLES else values.astype(np.float32)
-    low, high = np.percentile(values, [1, 99])
-    return float((values.clip(low, high).mean() - low) / (high - low)) if low < high else None
+    values = values[..., ::step, ::step] if values.size > SAMPLES else values
+    if values.dtype == np.uint8:  # a picture's levels are counted much sooner than its pixels are sorted
+        counts = np.bincount(values.ravel("K"))
+        ranks = np.array([0.01, 0.99]) * (values.size - 1)
+        below, above = counts.cumsum().searchsorted([np.floor(ranks), np.ceil(ranks)], "right")
+        low, high = below + (above - below) * (ranks % 1)
+        mean = np.arange(len(counts)).clip(low, high) @ counts / values.size
+    else:
+        low, high = np.percentile(values := values.astype(np.float32), [1, 99])
+        mean = values.clip(low, high).mean()
+    return float((mean - low) / (high - low)) if low < high else None

@@ -25,6 +25,7 @@ from monai_convformer.workflows.infer.masks import MaskWriter
 from monai_convformer.workflows.infer.monai_label import ForMonaiLabeld
 from monai_convformer.workflows.infer.predictor import Predictor, other_members
 from monai_convformer.workflows.infer.scores import ScoreWriter
+from monai_convformer.workflows.infer.workers import share_out
 from monai_convformer.workflows.train.components import ComponentChoice
 from monai_convformer.workflows.train.progress import TrainingProgress
 from monai_convformer.workflows.train.report import TrainingReport

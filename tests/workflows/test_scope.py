@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
 from monai.bundle import ConfigParser
 from PIL import Image
 
@@ -21,6 +22,14 @@ from tests.workflows.support import ROOT, call, failure, read, write_dataset
 RANDOM = np.random.default_rng(0)
 MRI = RANDOM.gamma(2, 100, (30, 30, 10)).astype("f")
 CT = RANDOM.choice([-1000, -100, 40, 300], MRI.shape).astype("f")
+
+
+@given(arrays(np.uint8, st.tuples(st.sampled_from([1, 3]), st.integers(1, 30), st.integers(1, 30))))
+def test_a_picture_is_as_bright_in_bytes_as_in_floats(pixels):
+    counted, as_floats = (
+        Scope.of(Scan(one, np.eye(4), False, "pixel", Path())) for one in (pixels, pixels.astype("f"))
+    )
+    np.testing.assert_allclose(counted.brightness, as_floats.brightness, atol=2e-4)
 
 
 @pytest.fixture(scope="module")

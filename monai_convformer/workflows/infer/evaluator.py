@@ -81,6 +81,10 @@ class CaseEvaluator(SupervisedEvaluator):
         for event in (Events.STARTED, *epoch, Events.COMPLETED):
             self.fire_event(event)
 
+    def outputs(self, cases: Iterable[Case]) -> Iterator[Case]:
+        """What iterations would make of some preprocessed cases, without their handlers."""
+        return (case for batch in self._with_logits(cases) for case in self._iteration(self, batch))
+
     def _with_logits(self, cases: Iterable[Case]) -> Iterator[list[Case]]:
         for batch in batches(cases, voxels_at_once(next(self.network.parameters()).device)):
             if len(batch) > 1:

@@ -58,6 +58,7 @@ class MaskWriter:
         self.model, self.removes_specks = model, options.keep_largest and model.largest_component
         self.outcomes, self.data = from_first_rank(lambda: self._pending(method))
         self.done: list[tuple[int, dict[str, Any]]] = []
+        self.has_started = False
         self.writer = ThreadPoolExecutor(WRITERS)
         self.waiting: deque[tuple[Future, int]] = deque()
 
@@ -110,11 +111,14 @@ class MaskWriter:
         return None
 
     def attach(self, engine: Engine) -> None:
-        engine.add_event_handler(Events.STARTED, self._start)
+        engine.add_event_handler(Events.STARTED, self.start)
         engine.add_event_handler(Events.ITERATION_COMPLETED, lambda engine: self._hand_over(*engine.state.output))
         engine.add_event_handler(Events.COMPLETED, self._report)
 
-    def _start(self) -> None:
+    def start(self) -> None:
+        if self.has_started:
+            return
+        self.has_started = True
         if not self.given:
             raise UserError("Give --input: an image, a DICOM series' folder, a folder of either, or a list of them.")
         logger.info(f"Predicting with {self.model.title}, which segments {self.model.scope.describe(self.task)}.")
@@ -125,18 +129,19 @@ class MaskWriter:
         self._wait(MOST_WAITING)
         held = [] if "error" in case else [case["scan"].array, case.get("logits", np.empty(0))]
         size = sum(array.nbytes for array in held)
-        self.waiting.append((self.writer.submit(self._write, dict(case)), size))
+        self.waiting.append((self.writer.submit(self.write, dict(case)), size))
 
     def _wait(self, most: int) -> None:
         while len(self.waiting) > most or sum(size for _, size in self.waiting) > MOST_WAITING_BYTES:
-            self.waiting.popleft()[0].result()
+            self.done.append(self.waiting.popleft()[0].result())
 
-    def _write(self, case: dict[str, Any]) -> None:
+    def write(self, case: dict[str, Any]) -> tuple[int, dict[str, Any]]:
+        """Write a finished case's files, and return its entry for `done`."""
         outcome: dict[str, Any] = {key: case[key] for key in case.keys() & {"error"}}
         if not outcome:
             with noting_error(outcome, case["scan"].source):
                 outcome |= self._write_files(case)
-        self.done.append((case["index"], outcome))
+        return case["index"], outcome
 
     def _write_files(self, case: dict[str, Any]) -> dict[str, Any]:
         scan, job = case["scan"], case["job"]
