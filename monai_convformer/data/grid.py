@@ -159,7 +159,7 @@ class Grid:
         """(channels, *shape) on the scan's voxels. `finish` makes a plane of it from coarse logits and its shape."""
         coarse, shape = self._coarse_shape(logits), [*self.scan_shape]
         if len(shape) == 2:
-            return self.axes.undo(finish(_resize_planes(logits.float().cpu(), coarse), shape))
+            return self.axes.undo(finish(_resize_planes(logits.float().cpu(), coarse), shape)).copy()
         axis = self.axes.order.index(2)  # outermost in files
         del coarse[axis], shape[axis]
 

@@ -40,7 +40,7 @@ def to_itk(values: np.ndarray, scan: Scan, sides: tuple[int, ...]) -> np.ndarray
     """Values on the scan's grid, in the order of ITK's voxels, whose first axis runs along a picture's rows."""
     if scan.is_picture:
         values = turned(turned(values, scan.exif_orientation, back=True), _itk_orientation(scan)).T
-    return np.ascontiguousarray(values).reshape(sides)
+    return values.reshape(sides)
 
 
 def from_itk(values: np.ndarray, scan: Scan) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import gzip
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from io import BufferedIOBase
 from math import prod
@@ -89,17 +89,35 @@ def from_analyze(stated: AnalyzeHeader) -> Nifti1Header:
 
 
 def read_voxels(path: Path, header: SpatialHeader, offset: int) -> np.ndarray:
-    """A piece at a time: gzip would otherwise build a second copy of the whole scan."""
     shape, dtype = tuple(map(int, header.get_data_shape())), header.get_data_dtype()
-    data = np.empty(prod(shape) * dtype.itemsize, np.uint8)
+    size = prod(shape) * dtype.itemsize
     with unzipped(path) as file:
-        file.seek(offset)
-        for start in range(0, len(data), _PIECE):
-            piece = data[start : start + _PIECE]
-            if file.readinto(piece.data) != len(piece):
-                raise EOFError
-        file.read(_PIECE)  # gzip compares its checksum only on reaching the end
-    return data.view(dtype).reshape(shape, order="F")
+        data = _unzipped_at_once(path, offset, size) if isinstance(file, gzip.GzipFile) else None
+        return (_by_pieces(file, offset, size) if data is None else data).view(dtype).reshape(shape, order="F")
+
+
+def _unzipped_at_once(path: Path, offset: int, size: int) -> np.ndarray | None:
+    """Three times as fast as zlib, but only for the usual file: one gzip member, which ends with the voxels."""
+    from imagecodecs import DeflateError, gzip_decode
+
+    if 0 <= offset <= _PIECE and path.stat().st_size <= size + _PIECE:
+        with suppress(DeflateError):
+            data = np.empty(offset + size, np.uint8)
+            if len(gzip_decode(path.read_bytes(), out=data)) == len(data):  # type: ignore[call-overload]
+                return data[offset:]
+    return None
+
+
+def _by_pieces(file: BufferedIOBase, offset: int, size: int) -> np.ndarray:
+    """gzip would otherwise build a second copy of the whole scan."""
+    data = np.empty(size, np.uint8)
+    file.seek(offset)
+    for start in range(0, size, _PIECE):
+        piece = data[start : start + _PIECE]
+        if file.readinto(piece.data) != len(piece):
+            raise EOFError
+    file.read(_PIECE)  # gzip compares its checksum only on reaching the end
+    return data
 
 
 def bare_header(spacing: Sequence[float], shape: tuple[int, ...]) -> Nifti1Header:

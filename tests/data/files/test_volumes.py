@@ -2,6 +2,7 @@
 
 import gzip
 import zlib
+from itertools import pairwise
 
 import nibabel as nib
 import numpy as np
@@ -357,3 +358,11 @@ def test_a_mask_is_not_written_off_its_grid_or_to_an_impossible_place(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(UserError, match=r"mask\.nii\.gz: cannot be written"):
         write_mask(tmp_path / "file/mask.nii.gz", VOXELS, scan)
+
+
+@given(st.lists(st.integers(0, 600), max_size=3), st.sampled_from([b"", b"more"]))
+def test_gzip_in_several_members_or_with_more_after_the_voxels_reads_the_same(tmp_path, cuts, after):
+    data = nifti(tmp_path / "a.nii").read_bytes() + after
+    members = (gzip.compress(data[start:stop]) for start, stop in pairwise([0, *sorted(cuts), len(data)]))
+    (tmp_path / "a.nii.gz").write_bytes(b"".join(members))
+    np.testing.assert_array_equal(read_scan(tmp_path / "a.nii.gz").array[0], VOXELS)
