@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from scripts.benchmark_cpu import compute, files, loading
+from scripts.benchmark_cpu import compute, files, label, loading
 from scripts.benchmark_cpu.bench import Bench, Row
 from scripts.markdown import print_header, print_row
 
@@ -26,8 +26,9 @@ PARTS: dict[str, Part] = {
     "start": files.start_rows,
     "pictures": files.picture_rows,
     "ct": files.ct_rows,
+    "classes": files.class_rows,
+    "label": label.click_rows,
     "scores": files.score_rows,
-    "nnunet": files.nnunet_rows,
 }
 
 
@@ -57,12 +58,11 @@ def main() -> None:
     parser.add_argument("--threads", type=int, nargs="+", default=[min(2, cores)], help="of torch; a run for each")
     parser.add_argument("--quick", action="store_true", help="toy sizes, to see that everything runs")
     parser.add_argument("--pictures", type=Path, help="a folder of dermoscopy JPEGs; by default generated ones")
-    parser.add_argument("--nnunet", type=Path, help="a folder that holds nnunetv2, if this environment does not")
     options = parser.parse_args()
     if not all(1 <= threads <= cores for threads in options.threads):
         parser.error(f"--threads: this process has {cores} cores")
-    if missing := [folder for folder in (options.pictures, options.nnunet) if folder and not folder.is_dir()]:
-        parser.error(f"{missing[0]} is not a folder")
+    if options.pictures and not options.pictures.is_dir():
+        parser.error(f"{options.pictures} is not a folder")
     torch.set_num_threads(1)
     warnings.filterwarnings("ignore", "parsing config_file")
 
@@ -71,7 +71,7 @@ def main() -> None:
     succeeded = []
     with tempfile.TemporaryDirectory() as folder:
         for threads in options.threads:
-            bench = Bench(threads, options.quick, Path(folder), options.pictures, options.nnunet)
+            bench = Bench(threads, options.quick, Path(folder), options.pictures)
             succeeded += [print_part(name, bench) for name in options.only]
     sys.exit(not all(succeeded))
 

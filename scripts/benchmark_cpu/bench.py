@@ -48,7 +48,10 @@ class Bench:
     quick: bool
     folder: Path  # inputs and models are made once, for all thread counts
     pictures: Path | None = None
-    nnunet: Path | None = None
+
+    @property
+    def environment(self) -> dict[str, str]:
+        return os.environ | dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self.threads))
 
     def forked(self, work: Callable[[], Result]) -> Result:
         """The result of `work` in a copy of this process, which spares a start and leaves no memory behind."""
@@ -89,12 +92,11 @@ class Bench:
 
         return self.forked(timed)
 
-    def python(self, *arguments: object, **environment: str) -> Timing:
+    def python(self, *arguments: object) -> Timing:
         """The wall time and peak memory of a new process, from start to exit."""
         command = [sys.executable, "-c", LAUNCHER, sys.executable, *map(str, arguments)]
-        threads = dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(self.threads))
         start = time.perf_counter()
-        result = subprocess.run(command, capture_output=True, text=True, env=os.environ | threads | environment)
+        result = subprocess.run(command, capture_output=True, text=True, env=self.environment)
         if result.returncode:
             raise RuntimeError(result.stderr)
         return Timing(time.perf_counter() - start, int(result.stdout.split()[-1]) * 1024)
@@ -119,10 +121,10 @@ def _with_peak(work: Callable[[], Result]) -> tuple[Result, int]:
     gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # freed memory would be used again unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = _status_bytes("RssAnon")
+    before = status_bytes("RssAnon")
     result = work()
-    return result, max(0, _status_bytes("VmHWM") - _status_bytes("RssFile") - before)
+    return result, max(0, status_bytes("VmHWM") - status_bytes("RssFile") - before)
 
 
-def _status_bytes(name: str) -> int:
-    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+def status_bytes(name: str, process: int | str = "self") -> int:
+    return 1024 * int(re.findall(rf"{name}:\s*(\d+)", Path(f"/proc/{process}/status").read_text())[0])

@@ -1,10 +1,8 @@
 """Predictions from file to file, scores and start-up."""
 
-import os
 import sysconfig
 from collections.abc import Generator, Iterator
 from functools import cache, partial
-from importlib.util import find_spec
 from pathlib import Path
 from tempfile import mkdtemp
 
@@ -14,12 +12,14 @@ import torch
 from monai.bundle import run
 from monai.metrics import compute_average_surface_distance, compute_dice, compute_hausdorff_distance
 
+from monai_convformer.data.files.values import count_values
 from monai_convformer.metrics import score_case
 from monai_convformer.trained.locations import OWN_BUNDLE
-from monai_convformer.utils.storage import write_json
+from monai_convformer.utils.storage import read_json, write_json
 from monai_convformer.workflows import TrainedModel
 from scripts.benchmark_cpu import inputs, stock_configs
 from scripts.benchmark_cpu.bench import Bench, Row, Work, by, flags
+from scripts.benchmark_cpu.stock_configs import Settings
 from scripts.timing import Timing
 
 INFERENCE = OWN_BUNDLE / "configs/inference.json"
@@ -29,17 +29,29 @@ COMMANDS = {
     "`python -m monai.bundle run`": (*BUNDLE, INFERENCE),
     SHORT: (Path(sysconfig.get_path("scripts"), "convformer"), "predict"),
 }
-STOCK = {"auto": "A stock MONAI config around our network", "reference": 'The same with `backend="reference"`'}
-TINY_SPACING, SMALL_SPACING, QUICK_SPACING = 1.6, 1.2, 6.0  # millimetres
+TINY_SPACING, QUICK_SPACING = 1.6, 6.0  # millimetres
+FEW, MANY = 8, 117  # classes, with the background
 
 
 def ct_rows(bench: Bench) -> Iterator[Row | str]:
     """An enlarged phantom with eight classes, from file to mask. Whole processes; ours also writes previews."""
-    scan, model = inputs.ct(bench)[0], _tiny_model(bench)
+    scan, model = inputs.ct(bench)[0], tiny_model(bench)
     work = f"{by(inputs.ct_shape(bench))}, {_described(model)}"
     ours, stock = yield from _against_stock(bench, work, model, scan.parent)
     same = bench.forked(lambda: np.mean(inputs.classes(_mask(ours)) == inputs.voxels(_mask(stock))))
     yield f"The stock config resamples in its own way. Its mask and ours agree on {same:.2%} of the voxels."
+
+
+def class_rows(bench: Bench) -> Iterator[Row | str]:
+    """A CT of a trunk's size from file to mask, by one network with two last layers. Whole processes; specks go."""
+    scan = inputs.ct(bench, repeats=2)[0]
+    few, many = (inputs.split_model(bench, tiny_model(bench), count - 1) for count in (FEW, MANY))
+    (theirs, _), (ours, masks) = (predict(bench, SHORT, model, scan.parent, specks=True) for model in (few, many))
+    work, result = f"{by(inputs.ct_shape(bench))}, {_described(many)}", f"{ours.seconds / theirs.seconds:.1f}x the time"
+    yield Row(f"{work}, {MANY} classes", ours, f"The same with {FEW} classes", theirs, result)
+    found = bench.forked(lambda: len(count_values(inputs.voxels(_mask(masks)))))
+    specks = len(read_json(masks / "results.json")[0].get("removed", ()))
+    yield f"The mask holds {found} of the {MANY} classes, after the removal of {specks:,} specks."
 
 
 def picture_rows(bench: Bench) -> Iterator[Row]:
@@ -53,14 +65,14 @@ def start_rows(bench: Bench) -> Iterator[Row]:
     """A whole prediction of one picture, with the kernels cached."""
     picture, bare = min(inputs.pictures(bench).iterdir()), bench.python("-c", "import monai.bundle")
     for command in COMMANDS:
-        ours, _ = _predict(bench, command, OWN_BUNDLE, picture)
+        ours, _ = predict(bench, command, OWN_BUNDLE, picture)
         yield Row(command, ours, "`import monai.bundle` alone", bare, f"{ours.seconds - bare.seconds:+.1f} s")
 
 
 def score_rows(bench: Bench) -> Iterator[Row]:
     """The `tiny` model's mask of the CT. Memory is what scoring adds to the two masks."""
     scan, reference = inputs.ct(bench)
-    mask = _mask(_predict(bench, SHORT, _tiny_model(bench), scan.parent)[1])
+    mask = _mask(predict(bench, SHORT, tiny_model(bench), scan.parent)[1])
     spacing = [float(side) for side in nib.Nifti1Image.from_filename(scan).header.get_zooms()]
     names = list(inputs.HEART_TASK["labels"])[1:]
 
@@ -74,45 +86,29 @@ def score_rows(bench: Bench) -> Iterator[Row]:
     yield Row(f"All scores, {by(inputs.ct_shape(bench))}", bench.once(ours), peer, bench.once(theirs))
 
 
-def nnunet_rows(bench: Bench) -> Iterator[Row | str]:
-    """The CT from file to mask at one spacing, each with its own plan. Whole processes, without mirroring."""
-    if not (bench.nnunet or find_spec("nnunetv2")):
-        yield "Skipped: nnunetv2 is not installed, and no --nnunet was given."
-        return
-    scan, folder = inputs.ct(bench)[0], bench.folder / "nnunet"
-    spacing = QUICK_SPACING if bench.quick else SMALL_SPACING
-    path = os.pathsep.join(str(each) for each in (os.environ.get("PYTHONPATH"), bench.nnunet) if each)
-    nnunet = partial(bench.python, "-m", "scripts.benchmark_cpu.nnunet", PYTHONPATH=path)
-    if not folder.exists():
-        _write_nnunet_dataset(bench, folder / "Dataset001_Heart")
-        nnunet("plan", folder, spacing)
-    model = inputs.heart_model(bench, "small", spacing, 1 if bench.quick else 12, batch_size=1)
-    ours, masks = _predict(bench, SHORT, model, scan.parent)
-    theirs = nnunet("predict", folder, scan)
-    yield Row(f"{by(inputs.ct_shape(bench))}, {_described(model)}", ours, (folder / "name.txt").read_text(), theirs)
-    own, other = bench.forked(lambda: [np.mean(inputs.voxels(_mask(each)) > 0) for each in (masks, folder)])
-    yield f"Ours is barely trained and labels {own:.0%} of the voxels; nnU-Net, on random weights, {other:.0%}."
-
-
 def _against_stock(bench: Bench, work: str, model: Path, images: Path) -> Generator[Row, None, tuple[Path, Path]]:
-    """Both have the same weights, patch and overlap. Returns the folders of our masks and of the last peer's."""
+    """Both have the same weights, patch and overlap. Returns the folders of our masks and of the peer's."""
     _cache_kernels(bench, model)  # the stock config uses them too
-    for backend, peer in STOCK.items():
+
+    def stock(settings: Settings) -> tuple[Timing, Settings, Path]:
         folder = Path(mkdtemp(dir=bench.folder))
-        write_json(folder / "stock.json", stock_configs.inference(TrainedModel(model), images, folder, backend))
-        theirs = bench.python(*BUNDLE, folder / "stock.json")
-        for command in COMMANDS:
-            ours, masks = _predict(bench, command, model, images)
-            yield Row(f"{work}, by {command}", ours, peer, theirs)
+        write_json(folder / "stock.json", stock_configs.inference(TrainedModel(model), images, folder, settings))
+        return bench.python(*BUNDLE, folder / "stock.json"), settings, folder
+
+    tried = map(stock, stock_configs.candidates(len([*images.iterdir()]), bench.threads))
+    theirs, settings, folder = min(tried, key=lambda result: result[0].seconds)
+    for command in COMMANDS:
+        ours, masks = predict(bench, command, model, images)
+        yield Row(f"{work}, by {command}", ours, f"A stock MONAI config around our network: {settings}", theirs)
     return masks, folder
 
 
 @cache
-def _predict(bench: Bench, command: str, model: Path, images: Path) -> tuple[Timing, Path]:
+def predict(bench: Bench, command: str, model: Path, images: Path, specks: bool = False) -> tuple[Timing, Path]:
     """Each time into a new folder, since masks that are there would be kept."""
     _cache_kernels(bench, model)
     folder = Path(mkdtemp(dir=bench.folder))
-    options = flags(model=model, input=images, output_dir=folder, device="cpu", keep_largest=False)
+    options = flags(model=model, input=images, output_dir=folder, device="cpu", keep_largest=specks)
     return bench.python(*COMMANDS[command], *options), folder
 
 
@@ -123,7 +119,7 @@ def _cache_kernels(bench: Bench, model: Path) -> None:
     bench.forked(lambda: run(config_file=str(INFERENCE), model=model, input=image, output_dir=output, device="cpu"))
 
 
-def _tiny_model(bench: Bench) -> Path:
+def tiny_model(bench: Bench) -> Path:
     return inputs.heart_model(bench, "tiny", *((QUICK_SPACING, 10) if bench.quick else (TINY_SPACING, 120)))
 
 
@@ -143,17 +139,3 @@ def _monai_scores(predicted: np.ndarray, reference: np.ndarray, structures: int,
         for percentile in (None, 95):
             compute_hausdorff_distance(one, other, True, percentile=percentile, spacing=spacing)
         compute_average_surface_distance(one, other, True, symmetric=True, spacing=spacing)
-
-
-def _write_nnunet_dataset(bench: Bench, folder: Path) -> None:
-    """The phantoms that our model is planned on."""
-    labels = sorted(inputs.phantoms(bench).rglob("*_label.nii.gz"))
-    for part in ("imagesTr", "labelsTr"):
-        (folder / part).mkdir(parents=True)
-    for number, label in enumerate(labels):
-        image = nib.Nifti1Image.from_filename(label.with_name(label.name.replace("_label", "_image")))
-        nib.save(image, folder / f"imagesTr/{number}_0000.nii.gz")
-        nib.save(nib.Nifti1Image(inputs.classes(label), image.affine), folder / f"labelsTr/{number}.nii.gz")
-    names = {name: index for index, name in enumerate(inputs.HEART_TASK["labels"])}
-    description = {"channel_names": {"0": "CT"}, "labels": names, "numTraining": len(labels), "file_ending": ".nii.gz"}
-    write_json(folder / "dataset.json", description)
