@@ -61,7 +61,7 @@ class WindowLogits:
         others = [other for other in range(3) if other != axis]
         importance, layers = self.importance.movedim(axis, 0), self.layer.movedim(axis, 0)
         depths = index - self.starts[:, axis]
-        windows = np.flatnonzero((depths >= 0) & (depths < len(importance)))
+        windows = np.flatnonzero((depths >= 0) & (depths < len(importance))).tolist()
         cuts = [self.features[window].select(axis, depths[window] // len(layers)) for window in windows]
         places = torch.from_numpy(np.column_stack([depths % len(layers), self.starts[:, others]])[windows])
         weights, shape = importance[depths[windows]], [self.sides[other] for other in others]

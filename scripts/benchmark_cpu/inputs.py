@@ -93,7 +93,7 @@ def split_model(bench: Bench, model: Path, parts: int) -> Path:
 
     def write() -> None:
         predictor, seen = load(model, "cpu"), []
-        last = predictor.network.decoder.deconv_stem  # type: ignore[union-attr]
+        last: Any = predictor.network.decoder.deconv_stem  # type: ignore[union-attr]
         last.register_forward_hook(lambda _, given, logits: seen.append((given[0], logits[..., ::2, ::2, ::2])))
         predictor.case(min((phantoms(bench) / "ct_train").iterdir()))
         features, logits = (torch.cat(part).float().movedim(1, -1).flatten(0, -2) for part in zip(*seen, strict=True))

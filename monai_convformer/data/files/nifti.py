@@ -103,7 +103,7 @@ def _unzipped_at_once(path: Path, offset: int, size: int) -> np.ndarray | None:
     if 0 <= offset <= _PIECE and path.stat().st_size <= size + _PIECE:
         with suppress(DeflateError):
             data = np.empty(offset + size, np.uint8)
-            if len(gzip_decode(path.read_bytes(), out=data)) == len(data):  # type: ignore[call-overload]
+            if len(gzip_decode(path.read_bytes(), out=data.data)) == len(data):
                 return data[offset:]
     return None
 

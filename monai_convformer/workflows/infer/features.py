@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from copy import deepcopy
 from math import prod
+from typing import Any
 
 import numpy as np
 from torch import Tensor, nn
@@ -31,10 +32,10 @@ def features_are_smaller(image: Tensor, network: nn.Module, inferer: Callable) -
     return channels / prod(block) < classes * np.prod(np.subtract(1, np.broadcast_to(inferer.overlap, len(block))))
 
 
-def window_logits(image: Tensor, network: nn.Module, inferer: WindowInferer, run: Callable) -> WindowLogits:
+def window_logits(image: Tensor, network: Any, inferer: Any, run: Callable) -> WindowLogits:
     """The logits that `run([image], network, inferer)` gives, but for rounding."""
     body = deepcopy(network)  # other threads may be using the network
-    last, body.decoder.deconv_stem = body.decoder.deconv_stem.conv, _Features()  # type: ignore[union-attr]
+    last, body.decoder.deconv_stem = body.decoder.deconv_stem.conv, _Features()
     found: dict[tuple[int, ...], Tensor] = {}
     run([image], body, lambda batch, body: inferer.collect(batch, body, found))
     features = [window.movedim(0, -1) for window in found.values()]

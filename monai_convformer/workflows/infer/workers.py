@@ -23,7 +23,7 @@ SMALL_BYTES = 2**23  # of a scan and of its logits: a worker may hold a whole sh
 def share_out(evaluator: CaseEvaluator, masks: MaskWriter) -> None:
     """Have forked workers take the small cases from file to file. `evaluator`, and its handlers, get only the rest."""
     cases: Any = evaluator.data_loader.dataset  # type: ignore[union-attr]
-    shares = [range(first, min(first + SHARE, len(cases))) for first in range(1, len(cases), SHARE)]
+    shares: Any = [range(first, min(first + SHARE, len(cases))) for first in range(1, len(cases), SHARE)]
     workers = min(cases_at_once(), len(shares))
     if workers < 2 or sys.platform != "linux" or world_size() > 1 or evaluator.state.device.type != "cpu":  # type: ignore[attr-defined]
         return
@@ -32,9 +32,9 @@ def share_out(evaluator: CaseEvaluator, masks: MaskWriter) -> None:
     if not (done := work(range(1))):  # it also readies the kernels, once for all workers
         return
     # A loader's workers use one thread each, and end on Ctrl-C or once this process is gone.
-    loader = DataLoader(
+    loader: DataLoader = DataLoader(
         shares, None, num_workers=workers, collate_fn=work, multiprocessing_context="fork", in_order=False
-    )  # type: ignore[arg-type]
+    )
     failure = None
     with progress_bar(total=len(cases), initial=1, desc="Predicting", unit="case", delay=2) as bar:
         try:
@@ -61,4 +61,4 @@ def _is_small(case: Case) -> bool:
     if "error" in case:
         return True
     logits = 4 * len(case["label_space"]) * case["image"].shape[1:].numel()
-    return max(case.get("loop", case["scan"]).array.nbytes, logits) <= SMALL_BYTES
+    return max(case["loop" if "loop" in case else "scan"].array.nbytes, logits) <= SMALL_BYTES
