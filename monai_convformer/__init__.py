@@ -25,11 +25,14 @@ def load(
     mirror: bool = False,
     keep_largest: bool = True,
     any_scan: bool = False,
+    amp: bool = True,
 ) -> "Predictor":
     """A shipped model, a run's folder or an ensemble of several, as a function from an image to its mask."""
     from monai_convformer.workflows import Predictor
 
-    return Predictor.load(model=model, device=device, mirror=mirror, keep_largest=keep_largest, any_scan=any_scan)
+    return Predictor.load(
+        model=model, device=device, mirror=mirror, keep_largest=keep_largest, any_scan=any_scan, amp=amp
+    )
 
 
 def __getattr__(name: str) -> Any:

@@ -26,6 +26,7 @@ class SharedBatchNorm(_BatchNorm):
     def forward(self, x: Tensor) -> Tensor:
         if not self.training or self.running_mean is None or self.running_var is None:
             return super().forward(x)
+        dtype, x = x.dtype, x.to(self.running_mean.dtype)  # sums need more than half precision
         axes, per_channel = [0, *range(2, x.dim())], [-1] + [1] * (x.dim() - 2)
         count = x.numel() // x.shape[1] * world_size()
         mean = sum_over_ranks(x.sum(axes)) / count
@@ -34,5 +35,7 @@ class SharedBatchNorm(_BatchNorm):
         with torch.no_grad():
             self.running_mean.lerp_(mean, self.momentum or 0.1)
             self.running_var.lerp_(variance * count / (count - 1), self.momentum or 0.1)
-        scale = self.weight * (variance + self.eps).rsqrt()
-        return torch.addcmul(self.bias.view(per_channel), centred, scale.view(per_channel))
+        scale = (variance + self.eps).rsqrt().view(per_channel)
+        if self.affine:
+            return torch.addcmul(self.bias.view(per_channel), centred, scale * self.weight.view(per_channel)).to(dtype)
+        return (centred * scale).to(dtype)

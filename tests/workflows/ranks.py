@@ -22,7 +22,7 @@ def one_step(batch_dice, share):
     network = ConvFormer(2, 1, 3, architecture=ARCHITECTURE, dropout=0, deep_supervision=True)
     image, label = torch.randn(4, 1, 32, 32) * torch.arange(1, 5).view(4, 1, 1, 1), torch.randint(3, (4, 1, 32, 32))
     label[0] = 0
-    step = TrainingStep(network, DeepDiceCELoss(batch_dice), torch.optim.SGD(network.parameters(), 0))
+    step = TrainingStep(network, DeepDiceCELoss(batch_dice), torch.optim.SGD(network.parameters(), 0), amp=False)
     step(image[share], label[share])
     gradients = {name: parameter.grad for name, parameter in network.named_parameters()}
     return gradients | {name: buffer for name, buffer in network.named_buffers() if buffer.is_floating_point()}

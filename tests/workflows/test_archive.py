@@ -269,7 +269,7 @@ for words in (
     ["configs/inference.json", "--input", f"{data}/images/Lovelace0.nii.gz"],
     ["configs/train.json", "--finetune", ".", "--dataset_dir", data, "--iterations", "1", "--output_dir", "tuned"],
 ):
-    sys.argv[1:] = ["run", "--device", "cpu", "--config_file", *words]
+    sys.argv[1:] = ["run", "--device", "cpu", "--amp", "False", "--config_file", *words]
     runpy.run_module("monai.bundle", run_name="__main__")
 print(sys.modules["monai_convformer"].__file__)
 """
@@ -279,7 +279,7 @@ def test_a_download_predicts_and_fine_tunes_with_its_own_code(downloaded, run, v
     output = without_our_package(CARRIED, volumes, cwd=downloaded)
     assert output.splitlines()[-1] == str(downloaded / "monai_convformer/__init__.py")
     mask = nib.load(downloaded / "predictions/Lovelace0_seg.nii.gz").get_fdata()
-    assert (mask == load(run, "cpu")(volumes / "images/Lovelace0.nii.gz")).mean() > 0.999
+    assert (mask == load(run, "cpu", amp=False)(volumes / "images/Lovelace0.nii.gz")).mean() > 0.999
     assert mask.min() < mask.max()
     before, after = weights(run), weights(downloaded / "tuned")
     assert f"Loaded {len(before)} of {len(before)} tensors" in output

@@ -139,7 +139,7 @@ def test_the_short_commands_run_the_same_workflows_quietly(options, trained, dat
     monkeypatch.chdir(tmp_path)
     cli.main(["check", "--dataset_dir", str(dataset)])
     assert "No problems found" in capsys.readouterr().out
-    cli.main(["train", *flags(options), "--output_dir", "@run", "--amp", "false", "--resume"])
+    cli.main(["train", *flags(options), "--output_dir", "@run", "--amp", "true", "--resume"])
     assert_same_run(tmp_path / "@run", trained)
     cli.main(["evaluate", "--model", "@run", "--dataset_dir", str(dataset)])
     assert (tmp_path / "evaluation/cases.csv").is_file()
