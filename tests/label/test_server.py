@@ -207,7 +207,8 @@ def test_the_stock_app_learns_volumes_classes_by_name(tmp_path):
 
     assert (second == 2).sum() > (first == 2).sum()
     assert [len(cases) for cases in read(served / "configs/run.json")["split"].values()] == [10, 2, 0]
-    np.testing.assert_array_equal(load(served, "cpu")(new / "images/case0.nii.gz"), np.array([0, 205, 250])[second])
+    in_float32 = load(served, "cpu", amp=False)  # as the stock app runs the network
+    np.testing.assert_array_equal(in_float32(new / "images/case0.nii.gz"), np.array([0, 205, 250])[second])
     assert contents(tmp_path / "run") == before
 
 
