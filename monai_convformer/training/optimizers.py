@@ -89,9 +89,9 @@ def _directions(dtype: torch.dtype, *gradients: Tensor) -> list[Tensor]:
 def orthogonalise(matrices: list[Tensor]) -> list[Tensor]:
     """Push the singular values of wide matrices, all with as many rows, towards 1 by five of Muon's quintic steps.
 
-    The steps are taken on the small Gram matrices, all at once. bfloat16 is too coarse for five in a row.
+    The steps are taken on the small Gram matrices, all at once. In bfloat16, three in a row can diverge.
     """
-    for turn, steps in enumerate((3, 2) if matrices[0].dtype == torch.bfloat16 else (5,)):
+    for turn, steps in enumerate((2, 2, 1) if matrices[0].dtype == torch.bfloat16 else (5,)):
         gram = torch.stack([x @ x.T for x in matrices])
         square = 1 if turn else gram.diagonal(dim1=1, dim2=2).sum(dim=1).clamp_min(1e-24)[:, None, None]
         gram /= square

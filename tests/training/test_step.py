@@ -59,7 +59,15 @@ def test_steps_on_the_gram_matrix_equal_plain_ones_also_at_low_rank(rank):
         gram = x @ x.mT
         x = 3.4445 * x + (2.0315 * gram @ gram - 4.775 * gram) @ x
     assert (orthogonalise([*matrices])[0] - x).norm() < 0.01 * x.norm()
-    assert 0.6 < torch.linalg.matrix_norm(orthogonalise([*matrices.bfloat16()])[0].float(), 2) < 1.3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_orthogonalising_never_diverges_on_gradients_with_a_few_strong_directions(dtype):
+    torch.manual_seed(0)
+    left, right = (torch.linalg.qr(torch.randn(2000, rows, 16)).Q for rows in (16, 64))
+    values = torch.arange(1, 17.0) ** -(4 * torch.rand(2000, 1, 1))
+    done = torch.stack(orthogonalise([*(left * values @ right.mT).to(dtype)]))
+    assert torch.linalg.matrix_norm(done.float(), 2).max() < 1.25
 
 
 @pytest.mark.parametrize("shape", [(16, 48), (48, 16), (160, 16, 3, 3)])
