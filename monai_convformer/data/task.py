@@ -86,7 +86,7 @@ class Task(Checked):
     batch_dice: bool
     optimizer: Literal["adamw", "muon"]
     learning_rate: PositiveFloat
-    pretrained_rate: NonNegativeFloat = 5e-5
+    pretrained_rate: NonNegativeFloat = 3e-5
     weight_decay: NonNegativeFloat
     warmup: Share
     decay_power: NonNegativeFloat

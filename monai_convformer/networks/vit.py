@@ -32,6 +32,12 @@ class Backbone:
             raise ValueError("needs positive sizes, at least one of taps, and heads that divide width.")
 
 
+def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    if query.device.type == "cpu" and query.dtype == torch.bfloat16:  # where torch's fused kernel is 3 times slower
+        return ((query * query.shape[-1] ** -0.5) @ key.transpose(2, 3)).softmax(3) @ value
+    return F.scaled_dot_product_attention(query, key, value)
+
+
 class Layer(Recomputable):
     """Self-attention, then a feed-forward module, each normalised before and scaled after."""
 
@@ -47,7 +53,7 @@ class Layer(Recomputable):
         query, key, value = (
             self.qkv(self.norm1(tokens)).unflatten(2, [3, self.heads, -1]).permute(2, 0, 3, 1, 4).unbind()
         )
-        attended = F.scaled_dot_product_attention(query, key, value).transpose(1, 2).flatten(2)
+        attended = attend(query, key, value).transpose(1, 2).flatten(2)
         tokens = tokens + self.scale1 * self.out(attended)
         return tokens + self.scale2 * self.fc2(F.gelu(self.fc1(self.norm2(tokens))))
 

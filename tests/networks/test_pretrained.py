@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from monai_convformer import ConvFormer
 from monai_convformer.networks.pretrained import colour_mix
+from monai_convformer.networks.vit import attend
 from monai_convformer.training import make_optimizer
 
 SHAPE = {"width": 16, "heads": 2, "hidden": 32, "patch": 4, "grid": 5, "extra_tokens": 1}
@@ -53,6 +54,11 @@ def test_frozen_layers_stay_and_the_others_move_at_their_own_rate(optimizer, che
     assert moved("backbone.embedding") == moved("backbone.positions") == moved("backbone.layers.0") == 0
     assert [moved(f"backbone.layers.{index}") for index in (1, 2)] == pytest.approx([1e-4] * 2, rel=0.01)
     assert min(moved(f"joins.{index}") for index in range(3)) > 1e-3
+
+
+def test_attention_is_the_same_in_bfloat16():
+    parts = torch.randn(3, 2, 2, 9, 8, generator=torch.Generator().manual_seed(0)).bfloat16()
+    torch.testing.assert_close(attend(*parts).float(), attend(*parts.float()), atol=0.03, rtol=0)
 
 
 def test_it_compiles_without_a_graph_break():

@@ -218,6 +218,10 @@ def test_the_planner_takes_the_default_where_it_pays_and_asks_the_hub_nothing(da
     assert planned(volumes).pretrained is None
     assert "slice by slice" in failure(planned, volumes, pretrained=DEFAULT.name)
     assert planned(volumes, pretrained=DEFAULT.name, task=write_task(tmp_path / "t.json", patch=[16, 16])).pretrained
+    (slices := tmp_path / "slices.json").write_text('{"patch": [16, 16]}')
+    assert [bool(planned(volumes, task=slices, minutes=minutes).pretrained) for minutes in (3, 20)] == [False, True]
+    (field := tmp_path / "field.json").write_text('{"scale": 1}')
+    assert planned(dataset, task=field).pretrained is None
     assert not hub
 
 
@@ -231,7 +235,7 @@ def test_none_is_none_however_it_is_typed():
 @pytest.mark.parametrize("is_silent", [False, True], ids=["refused", "silent"])
 def test_without_a_connection_the_default_gives_way_at_once(is_silent, train, refused, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(encoders, "ANSWER_SECONDS", 0.2)
-    monkeypatch.setattr("monai_convformer.data.planning.encoder.LEAST_BUDGET", {"iterations": 1})
+    monkeypatch.setattr("monai_convformer.data.planning.encoder.LEAST_BUDGET", {2: {"iterations": 1}})
     with socket.socket() as port:
         port.bind(("127.0.0.1", 0))
         if is_silent:

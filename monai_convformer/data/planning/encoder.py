@@ -6,7 +6,7 @@ from dataclasses import replace
 from monai_convformer.data.task import Pretrained, Task
 from monai_convformer.networks import Backbone
 
-LEAST_BUDGET = {"iterations": 100, "minutes": 2}
+LEAST_BUDGET = {2: {"iterations": 100, "minutes": 1}, 3: {"iterations": 1_000, "minutes": 10}}  # pictures; slices
 LEAST_TOKENS = 64  # in a patch: a smaller one is enlarged
 
 
@@ -25,8 +25,10 @@ DEFAULT = Pretrained(
 
 
 def gains_from_encoder(task: Task, iterations: int | None, minutes: float | None) -> bool:
+    """Pieces of a larger field, which have a `scale`, gained nothing from it."""
     unit, budget = ("minutes", minutes) if minutes else ("iterations", iterations or task.iterations)
-    return task.spatial_dims == 2 and task.preset != "paper" and budget >= LEAST_BUDGET[unit]
+    suits = task.spatial_dims == 2 and not task.scale and task.preset != "paper"
+    return suits and budget >= LEAST_BUDGET[task.image_dims][unit]
 
 
 def with_encoder(task: Task, encoder: Pretrained) -> Task:
