@@ -20,15 +20,19 @@ def reference_points(shapes: list[list[int]], sides: Tensor) -> Tensor:
     return torch.cat([(voxel_indices(shape, sides.device) + 0.5) / sides[i] for i, shape in enumerate(shapes)])
 
 
-def frame(shapes: list[list[int]], grid: list[int], device: torch.device) -> tuple[Tensor, Tensor]:
-    """What offsets start from, and their unit, flat like a token's offsets so that the innermost loop is long."""
+def frame(shapes: list[list[int]], grid: list[int], step: float, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Where offsets start, and their unit: `step` of the map or, if that is 0, a voxel.
+
+    Both are flat like a token's offsets, so that the innermost loop is long.
+    """
     sides = level_sides(shapes, device)
     centres = reference_points(shapes, sides).repeat(1, grid[0] * grid[1] * grid[2])
-    return centres, sides.reciprocal()[:, None].expand(grid).flatten()
+    unit = torch.full_like(sides, step) if step > 0 else sides.reciprocal()
+    return centres, unit[:, None].expand(grid).flatten()
 
 
 def initial_offsets(dims: int, heads: int, points: int) -> Tensor:
-    """(heads, points, dims) voxels: point p lies p + 1 steps away, and each pair of heads looks opposite ways."""
+    """(heads, points, dims): point p lies p + 1 steps away, and each pair of heads looks opposite ways."""
     forwards = [step for step in itertools.product((1, 0, -1), repeat=dims) if step > (0,) * dims]
     steps = torch.tensor(sorted(forwards, key=lambda step: sum(map(abs, step))), dtype=torch.float32)
     head, point = torch.arange(heads)[:, None], torch.arange(points)
@@ -37,13 +41,22 @@ def initial_offsets(dims: int, heads: int, points: int) -> Tensor:
 
 
 class DeformableSelfAttention(nn.Module):
-    """Each token reads a weighted sum of a few points that it chooses on every level."""
+    """Each token reads a weighted sum of a few points that it chooses on every level.
 
-    def __init__(self, dims: int, width: int, heads: int, levels: int, points: int, backend: str) -> None:
+    With `far`, offsets count in shares of the map and not in voxels, so that the points start spread over half of it.
+    The query is then standardised, or its mean would shift all points alike, and a point beyond an edge is mirrored
+    back, since nothing outside could lead it in again.
+    """
+
+    def __init__(
+        self, dims: int, width: int, heads: int, levels: int, points: int, backend: str, far: bool = False
+    ) -> None:
         super().__init__()
         if width % heads:
             raise ValueError(f"The width {width} must be a multiple of the number of heads, {heads}.")
         self.heads, self.points, self.backend = heads, points, backend
+        self.step = 0.5 / points if far else 0.0
+        self.standardise = nn.BatchNorm1d(width, affine=False) if far else None
         self.value = nn.Linear(width, width)
         self.offsets = nn.Linear(width, heads * levels * points * dims)
         self.weights = nn.Linear(width, heads * levels * points)
@@ -56,10 +69,14 @@ class DeformableSelfAttention(nn.Module):
     def sampling(self, query: Tensor, shapes: list[list[int]]) -> tuple[Tensor, Tensor]:
         """Where each query samples and with what weight, as `deformable_attention` takes them."""
         grid = [self.heads, len(shapes), self.points, len(shapes[0])]
-        centres, voxel = self._frame(query, shapes, grid)  # float32, so the locations are too under autocast
-        locations = torch.addcmul(centres, self.offsets(query), voxel).unflatten(-1, grid)
+        centres, unit = self._frame(query, shapes, grid)  # float32, so the locations are too under autocast
+        if self.standardise is not None:
+            query = self.standardise(query.flatten(0, 1)).view_as(query)
+        locations = torch.addcmul(centres, self.offsets(query), unit)
+        if self.standardise is not None:
+            locations = 1 - (1 - locations.abs()).abs()
         weights = softmax(self.weights(query).unflatten(-1, [self.heads, -1]), self.backend)
-        return locations, weights.unflatten(-1, grid[1:3])
+        return locations.unflatten(-1, grid), weights.unflatten(-1, grid[1:3])
 
     def forward(self, tokens: Tensor, position: Tensor, shapes: list[list[int]]) -> Tensor:
         locations, weights = self.sampling(tokens + position, shapes)
@@ -69,5 +86,5 @@ class DeformableSelfAttention(nn.Module):
     def _frame(self, query: Tensor, shapes: list[list[int]], grid: list[int]) -> tuple[Tensor, Tensor]:
         if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only if this test stands alone)
             if is_eager_cpu_work(self.backend, query):
-                return remembered(frame, shapes, grid, query.device)
-        return frame(shapes, grid, query.device)
+                return remembered(frame, shapes, grid, self.step, query.device)
+        return frame(shapes, grid, self.step, query.device)

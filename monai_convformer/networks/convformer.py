@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from monai_convformer.networks.blocks import ConvNormAct, Recomputable
 from monai_convformer.networks.decoder import Decoder
 from monai_convformer.networks.encoder import HybridStem, MultiScaleEncoder
-from monai_convformer.networks.presets import PRESETS, VARIANTS
+from monai_convformer.networks.presets import PRESETS, VARIANTS, changed
 from monai_convformer.networks.pretrained import PretrainedEncoder, add_resized
 
 PerStage = Sequence[Sequence[int] | int]
@@ -62,7 +62,7 @@ class ConvFormer(nn.Module):
             raise ValueError("strides and kernels need four entries each: the conv stem, then the hybrid stems.")
         if pretrained and spatial_dims != 2:
             raise ValueError("A pretrained encoder needs spatial_dims 2.")
-        size = replace(look_up_option(preset, PRESETS), **(architecture or {}))
+        size = changed(look_up_option(preset, PRESETS), architecture or {})
         if dropout is not None:
             size = replace(size, dropout=dropout)
         parts = look_up_option(variant, VARIANTS)

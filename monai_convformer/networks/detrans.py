@@ -69,7 +69,7 @@ class EnhancedDeTrans(nn.Module):
         self.position = PositionalEncoding(width, levels, kernel, variant.epe, backend)
         self.layers = nn.ModuleList(
             DeTransLayer(
-                DeformableSelfAttention(len(kernel), width, heads, levels, size.points, backend),
+                DeformableSelfAttention(len(kernel), width, heads, levels, size.points, backend, size.far),
                 AddNorm(width, size.dropout, backend),
                 ConvFeedForward(width, kernel, size, variant.conv_ffm, backend),
             )

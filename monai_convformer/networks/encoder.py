@@ -29,7 +29,7 @@ class HybridStem(nn.Module):
         self.convs = StackedConvs(width, kernel, size.blocks[index], backend, variant.residuals)
         self.detrans = (
             EnhancedDeTrans(width, 1, size.layers[index], size.heads[index], kernel, size, variant, backend)
-            if variant.detrans
+            if variant.detrans and index >= size.first_attended
             else None
         )
         self.residuals = variant.residuals
@@ -44,11 +44,12 @@ class HybridStem(nn.Module):
 
 
 class MultiScaleEncoder(nn.Module):
-    """One Enhanced DeTrans over the outputs of all hybrid stems together, added back to each of them."""
+    """One Enhanced DeTrans over the outputs of the attended hybrid stems together, added back to each of them."""
 
     def __init__(self, kernel: Sequence[int], size: Architecture, variant: Variant, backend: str) -> None:
         super().__init__()
-        widths, shared = size.widths[1:], size.encoder_width
+        self.first = size.first_attended
+        widths, shared = size.widths[1 + self.first :], size.encoder_width
         self.into = nn.ModuleList(nn.Identity() if w == shared else nn.Linear(w, shared) for w in widths)
         self.detrans = EnhancedDeTrans(
             shared, len(widths), size.layers[-1], size.heads[-1], kernel, size, variant, backend
@@ -56,12 +57,12 @@ class MultiScaleEncoder(nn.Module):
         self.back = nn.ModuleList(nn.Identity() if w == shared else nn.Linear(shared, w) for w in widths)
 
     def forward(self, maps: list[Tensor]) -> list[Tensor]:
+        outputs, maps = maps[: self.first], maps[self.first :]
         shapes = [list(x.shape[2:]) for x in maps]
         levels = []
         for i, into in enumerate(self.into):
             levels.append(into(to_tokens(maps[i])))
         encoded = self.detrans(torch.cat(levels, dim=1), shapes).split([x.shape[1] for x in levels], dim=1)
-        outputs = []
         for i, back in enumerate(self.back):
             outputs.append(maps[i] + to_map(back(encoded[i]), shapes[i]))
         return outputs

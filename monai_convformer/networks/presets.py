@@ -1,6 +1,8 @@
 """The network's sizes, and the variants of the paper's Table 4."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import MISSING, dataclass, fields, replace
+from typing import Any
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,8 @@ class Architecture:
     expansion: int  # hidden width of the feed-forward module over its input's
     points: int  # sampled by each head on each level
     dropout: float
+    first_attended: int = 0  # the first hybrid stem with an Enhanced DeTrans, and that the additional encoder reads
+    far: bool = False  # whether attention reaches across each map, and not a few voxels
 
 
 PRESETS = {
@@ -26,11 +30,13 @@ PRESETS = {
         blocks=(1, 2, 2),
         decoder_blocks=1,
         layers=(1, 1, 1, 1),
-        heads=(2, 4, 4, 2),
-        encoder_width=32,
+        heads=(2, 4, 4, 4),
+        encoder_width=64,
         expansion=2,
         points=4,
         dropout=0.0,
+        first_attended=1,
+        far=True,
     ),
     "small": Architecture(
         stem_kernel=3,
@@ -43,6 +49,8 @@ PRESETS = {
         expansion=2,
         points=4,
         dropout=0.0,
+        first_attended=1,
+        far=True,
     ),
     "paper": Architecture(
         stem_kernel=7,
@@ -57,6 +65,12 @@ PRESETS = {
         dropout=0.1,
     ),
 }
+
+
+def changed(preset: Architecture, changes: Mapping[str, Any]) -> Architecture:
+    """`preset` with some fields replaced. A whole architecture, as a run stores it, takes nothing from the preset."""
+    is_whole = all(field.name in changes for field in fields(Architecture) if field.default is MISSING)
+    return Architecture(**changes) if is_whole else replace(preset, **changes)
 
 
 @dataclass(frozen=True)

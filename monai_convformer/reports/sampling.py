@@ -1,5 +1,6 @@
 """Where a network's deformable attention samples for one point, and a picture of it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,7 +31,7 @@ class Samples:
 
 def record_samples(network: nn.Module, image: Tensor, point: np.ndarray) -> list[Samples]:
     """Run `network` on a (channels, *spatial) image, and note the samples for a `point` from 0 to 1 across it."""
-    blocks = [module for module in network.modules() if isinstance(module, EnhancedDeTrans)]
+    blocks = {name: module for name, module in network.named_modules() if isinstance(module, EnhancedDeTrans)}
     seen: list[list[tuple]] = [[] for _ in blocks]
 
     def note(layers: list[tuple], attention: DeformableSelfAttention, arguments: tuple) -> None:
@@ -42,7 +43,7 @@ def record_samples(network: nn.Module, image: Tensor, point: np.ndarray) -> list
 
     hooks = [
         module.register_forward_pre_hook(partial(note, layers))
-        for block, layers in zip(blocks, seen, strict=True)
+        for block, layers in zip(blocks.values(), seen, strict=True)
         for module in block.modules()
         if isinstance(module, DeformableSelfAttention)
     ]
@@ -53,11 +54,12 @@ def record_samples(network: nn.Module, image: Tensor, point: np.ndarray) -> list
         for hook in hooks:
             hook.remove()
     found = []
-    for number, layers in enumerate(seen, 1):
+    for name, layers in zip(blocks, seen, strict=True):
         if layers:
             shapes, tokens, locations, weights = zip(*layers, strict=True)
-            tokens_text = f"Hybrid stem {number}: {' x '.join(map(str, shapes[0][0]))} tokens"
-            title = tokens_text if len(shapes[0]) == 1 else f"Multi-scale encoder: {len(shapes[0])} levels"
+            title = f"Multi-scale encoder: {len(shapes[0])} levels"
+            if stem := re.search(r"hybrid_stems\.(\d)", name):
+                title = f"Hybrid stem {int(stem[1]) + 1}: {' x '.join(map(str, shapes[0][0]))} tokens"
             found.append(Samples(title, tokens[0], np.stack(locations), np.stack(weights)))
     return found
 

@@ -8,7 +8,6 @@ from typing import Annotated, Any, Literal
 
 from monai.utils import ensure_tuple
 from pydantic import AfterValidator, BeforeValidator
-from pydantic_core import to_jsonable_python
 
 from monai_convformer.data.learned import Learned, marks_of_names
 from monai_convformer.data.scope import Scope
@@ -115,8 +114,7 @@ class Record(Checked):
 
     def refuse_edited(self, task: Task, bundle: Path, keys: Iterable[str]) -> None:
         """Weights fit the task that they were trained with. Classes may be renamed."""
-        defaults = {key: field.default for key, field in Task.model_fields.items() if not field.is_required()}
-        trained = to_jsonable_python(defaults) | self.task  # which lacks the keys that came after it
+        trained = checked(Task, self.task, f"{bundle / RECORD}: ").model_dump(mode="json")  # with keys that came later
         now, then = (
             keyed | {"labels": [*keyed["labels"].values()]} for keyed in (task.model_dump(mode="json"), trained)
         )

@@ -72,3 +72,18 @@ def test_tokens_of_a_channels_last_map_share_its_memory():
     feature_map = torch.randn(2, 4, 3, 5).to(memory_format=torch.channels_last)
     assert to_tokens(feature_map).data_ptr() == feature_map.data_ptr()
     assert torch.equal(to_map(to_tokens(feature_map), [3, 5]), feature_map)
+
+
+@pytest.mark.parametrize("side", [4, 32])
+def test_far_attention_starts_spread_over_a_map_of_any_size_and_stays_inside_it(side):
+    torch.manual_seed(0)
+    attention, shapes = DeformableSelfAttention(2, 16, 4, 1, 4, "auto", far=True), [[side, side]]
+    query = torch.randn(2, side * side, 16)
+    locations, _ = attention.sampling(query, shapes)
+    middle = locations[0, side * side // 2 + side // 2].flatten(0, -2)
+    assert (middle.amax(0) - middle.amin(0)).min() > 0.6
+
+    torch.nn.init.normal_(attention.offsets.weight, std=0.3)
+    locations, _ = attention.sampling(query, shapes)
+    assert locations.min() >= 0 and locations.max() <= 1
+    assert torch.allclose(attention.sampling(query + 5, shapes)[0], locations, atol=1e-4)

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from dataclasses import asdict
 
 import pytest
 import torch
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from monai.bundle import ConfigParser
 
 from monai_convformer import ConvFormer
-from monai_convformer.networks import VARIANTS
+from monai_convformer.networks import PRESETS, VARIANTS
 from monai_convformer.networks.blocks import DepthwiseConv
 from monai_convformer.networks.detrans import ConvFeedForward, EnhancedDeTrans
 from monai_convformer.networks.position import ConvPosition
@@ -74,16 +75,23 @@ def test_thick_axis_is_neither_halved_nor_mixed():
     ],
 )
 def test_variants_have_the_parts_that_table_4_ticks(variant, transformers, conv_ffm, epe):
-    modules = list(tiny(2, variant=variant).modules())
+    modules = list(tiny(2, variant=variant, architecture={"first_attended": 0}).modules())
     assert sum(isinstance(m, EnhancedDeTrans) for m in modules) == transformers
     assert any(isinstance(m, ConvFeedForward) and m.conv is not None for m in modules) == conv_ffm
     assert any(isinstance(m, ConvPosition) for m in modules) == epe
 
 
+def test_a_whole_architecture_takes_nothing_from_the_preset():
+    stored = {key: value for key, value in asdict(PRESETS["tiny"]).items() if key not in ("first_attended", "far")}
+    for architecture, far in ((stored, False), ({"points": 2}, True)):
+        finest, *_, coarsest = tiny(2, architecture=architecture).hybrid_stems
+        assert (finest.detrans is None) == (coarsest.detrans.layers[0].attention.step > 0) == far
+
+
 def test_hybrid_stem_adds_local_to_global_unless_residuals_are_off():
     x = torch.randn(1, 16, 8, 8)
     for variant in ("full", "no_residuals"):
-        stem = tiny(2, variant=variant).eval().hybrid_stems[0]
+        stem = tiny(2, variant=variant, architecture={"first_attended": 0}).eval().hybrid_stems[0]
         down = stem.down(x)
         local = stem.convs.convs[0](down) + down * (variant == "full")
         context = stem.detrans(local.flatten(2).mT, [[4, 4]]).mT.view_as(local)

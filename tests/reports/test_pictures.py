@@ -82,7 +82,8 @@ def test_a_long_curve_with_gaps_stays_small_and_valid():
 
 @pytest.mark.parametrize("shape", [(32, 48), (16, 32, 16)])
 def test_an_untrained_network_samples_at_its_initial_offsets(shape):
-    network, point = ConvFormer(len(shape), 1, 2, "tiny", backend="reference").eval(), np.array([0.3, 0.8, 0.6])
+    near, point = {"first_attended": 0, "far": False}, np.array([0.3, 0.8, 0.6])
+    network = ConvFormer(len(shape), 1, 2, "tiny", architecture=near, backend="reference").eval()
     blocks = record_samples(network, torch.randn(1, *shape), point[: len(shape)])
     first, sides = blocks[0], np.array(shape) // 4
     assert (np.abs(first.token - point[: len(shape)]) <= 0.5 / sides).all()
