@@ -1,7 +1,7 @@
 """Between a scan's own voxels and the grid that the network works on."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import ceil, prod
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.nn import functional as F
 from monai_convformer.data.files import Scan
 from monai_convformer.data.files.values import count_values
 from monai_convformer.data.label_space import UNLABELLED, LabelSpace
+from monai_convformer.data.margins import Margins, flat_margins, within
 from monai_convformer.data.window_logits import Logits, WindowLogits
 from monai_convformer.ops.upsampled_argmax.reference import running_argmax
 from monai_convformer.training.augmentation import THICK
@@ -61,11 +62,12 @@ def thick_axis(spacing: Sequence[float], otherwise: int | None = None) -> int | 
 
 @dataclass(frozen=True)
 class Grid:
-    """How one scan maps to the working grid. Both cover the same box, so that only axes and shapes differ."""
+    """How one scan maps to the working grid. Within the `margins`, both cover the same box."""
 
     axes: Axes
-    scan_shape: tuple[int, ...]  # in working order
+    scan_shape: tuple[int, ...]  # in working order, without the margins
     shape: tuple[int, ...]
+    margins: Margins = ()  # in working order; they are background
 
     @classmethod
     def of(
@@ -75,9 +77,14 @@ class Grid:
         size: Sequence[int] | None,
         slice_axis: int | None,
         scale: float | None = None,
+        trim: bool = False,
+        keep_shape: bool = False,
     ) -> "Grid":
         axes = Axes.of(scan, slice_axis)
-        sides, own = axes.arrange(scan.shape), axes.arrange(scan.spacing)
+        margins = flat_margins(axes.apply(scan.array)) if trim else ()
+        sides, own = within(axes.apply(scan.array), margins).shape[1:], axes.arrange(scan.spacing)
+        if size and keep_shape:
+            size, scale = None, min(np.divide(size, sides))
         if spacing is not None:
             wanted = [*own[: len(own) - len(spacing)], *spacing]  # slices keep their distance
             size = [max(1, round(side * old / new)) for side, old, new in zip(sides, own, wanted, strict=True)]
@@ -87,28 +94,38 @@ class Grid:
                 f"{scan.source}: would have {prod(shape):,} voxels at the task's spacing, over the limit of "
                 f"{MOST_WORKING_VOXELS:,}. Check the spacing and the units in its header."
             )
-        return cls(axes, tuple(sides), shape)
+        return cls(axes, sides, shape, margins if np.any(margins) else ())
+
+    @property
+    def corner(self) -> list[int]:
+        """Where the box starts in the scan, in working order."""
+        return [first for first, _ in self.margins] or [0] * len(self.shape)
+
+    def arranged(self, array: np.ndarray) -> np.ndarray:
+        """A view of (channels, *the scan's shape) in working order, without the margins."""
+        return within(self.axes.apply(array), self.margins)
 
     def affine(self, scan_affine: np.ndarray) -> np.ndarray:
         """From the working grid's voxels to the scan's space."""
         to_scan = np.diag([0.0] * len(self.shape) + [1.0] * (4 - len(self.shape)))
         for axis, (own, side, scan_side) in enumerate(zip(self.axes.order, self.shape, self.scan_shape, strict=True)):
-            step, first = scan_side / side, (scan_side / side - 1) / 2
-            to_scan[own, [axis, 3]] = (-step, scan_side - 1 - first) if own in self.axes.flips else (step, first)
+            step, first = scan_side / side, (scan_side / side - 1) / 2 + self.corner[axis]
+            to_scan[own, [axis, 3]] = (
+                (-step, self._whole_shape[own] - 1 - first) if own in self.axes.flips else (step, first)
+            )
         return scan_affine @ to_scan
 
     def image_to_scan(self, values: Tensor) -> Tensor:
         """(channels, *shape) on the scan's own voxels, in full."""
-        return _floats(
-            self.axes.undo(torch.stack([resize(one.float(), self.scan_shape) for one in values]).cpu().numpy())
-        )
+        resized = torch.stack([resize(one.float(), self.scan_shape) for one in values]).cpu().numpy()
+        return _floats(self._with_margins(self.axes.undo(resized)))
 
     def image_to_working(self, array: np.ndarray) -> Tensor:
-        return torch.stack([_resize_as_stored(channel, self.shape) for channel in self.axes.apply(array)])
+        return torch.stack([_resize_as_stored(channel, self.shape) for channel in self.arranged(array)])
 
     def classes_to_working(self, classes: np.ndarray) -> Tensor:
         """Each class is resized as an image, since picking the nearest voxel would shift and roughen it."""
-        arranged = self.axes.apply(classes)
+        arranged = self.arranged(classes)
         if self.shape == self.scan_shape:
             return torch.from_numpy(arranged.copy())
         found = [*count_values(classes)]
@@ -123,11 +140,12 @@ class Grid:
     def logits_to_scan(self, logits: Logits, space: LabelSpace) -> np.ndarray:
         """The class map (1, *shape) on the scan's own voxels."""
         if isinstance(logits, WindowLogits) or len(self.shape) == 2 or logits.numel() > MOST_COPIED:
-            return self._by_planes(logits, lambda plane, shape: space.decide_resized(plane[:, None], [1, *shape]))
+            classes = self._by_planes(logits, lambda plane, shape: space.decide_resized(plane[:, None], [1, *shape]))
+            return self._with_margins(classes)
         coarse = self._coarse_shape(logits)
         scores = self.axes.undo(torch.stack([resize(one.float(), coarse) for one in logits]).cpu().numpy())
         # The last axis is outermost, as files have it, so that writing and scoring need not transpose.
-        return space.decide_resized(_floats(scores.T).movedim(-1, 0), self._own_shape[::-1]).T[None]
+        return self._with_margins(space.decide_resized(_floats(scores.T).movedim(-1, 0), self._own_shape[::-1]).T[None])
 
     def probabilities_to_scan(
         self, logits: Logits, space: LabelSpace, keep: Callable[[Tensor], Tensor] = Tensor.float
@@ -137,13 +155,35 @@ class Grid:
         They are made plane by plane. `keep` turns each (classes, rows, columns) into the (channels, rows, columns)
         to return, so that a summary or a narrower type never needs the memory of them all.
         """
-        return self._by_planes(logits, lambda plane, shape: keep(space.activate(_resize_planes(plane, shape))).numpy())
+        inner = self._by_planes(logits, lambda plane, shape: keep(space.activate(_resize_planes(plane, shape))).numpy())
+        return self._with_margins(inner, keep(space.activate(_background(len(space))[:, None, None])).numpy())
 
     def logits_to_grid(self, logits: Logits, other: "Grid") -> Tensor:
         """The logits on another working grid of the same scan."""
         if other == self:
             return logits.float()
-        return other.image_to_working(self.axes.undo(logits.float().cpu().numpy()))
+        if other._own_margins == self._own_margins:
+            return replace(other, margins=()).image_to_working(self.axes.undo(logits.float().cpu().numpy()))
+        background = _background(len(logits)).view(-1, *[1] * len(self.shape))
+        return other.image_to_working((self.image_to_scan(logits.float().cpu() - background) + background).numpy())
+
+    @property
+    def _own_margins(self) -> list[tuple[int, ...]]:
+        margins = [self.margins[axis] if self.margins else (0, 0) for axis in np.argsort(self.axes.order)]
+        return [ends[:: -1 if axis in self.axes.flips else 1] for axis, ends in enumerate(margins)]
+
+    @property
+    def _whole_shape(self) -> list[int]:
+        return [side + sum(ends) for side, ends in zip(self._own_shape, self._own_margins, strict=True)]
+
+    def _with_margins(self, inner: np.ndarray, fill: np.ndarray | int = 0) -> np.ndarray:
+        """(channels, *shape) on all of the scan's voxels, with `fill` for each channel in the margins."""
+        if not self.margins:
+            return inner
+        whole = np.empty_like(inner, shape=(len(inner), *self._whole_shape))
+        whole[:] = np.reshape(fill, (-1, *[1] * len(self.shape)))
+        self.arranged(whole)[:] = self.axes.apply(inner)
+        return whole
 
     @property
     def _own_shape(self) -> list[int]:
@@ -173,6 +213,11 @@ class Grid:
                 whole = np.empty((len(plane), *self._own_shape[::-1]), plane.dtype).transpose(0, 3, 2, 1)
             np.moveaxis(self.axes.apply(whole), 1 + axis, 0)[index] = plane
         return whole
+
+
+def _background(classes: int) -> Tensor:
+    """Logits that leave no doubt."""
+    return torch.tensor([0.0] + [-30.0] * (classes - 1))
 
 
 def resize(values: Tensor, shape: Sequence[int]) -> Tensor:

@@ -19,6 +19,7 @@ from monai_convformer.data.grid import Axes
 from monai_convformer.data.layouts import Case
 from monai_convformer.data.layouts.causes import each_cause_once
 from monai_convformer.data.likeness import sketch
+from monai_convformer.data.margins import flat_margins, within
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.scatter import small_piece_side
 from monai_convformer.data.scope import Scope
@@ -27,7 +28,7 @@ from monai_convformer.data.task import MOST_CLASSES
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import atomic_write, digest
 
-VERSION = "5"  # part of the cache key: raise it when the facts or the readers change
+VERSION = "6"  # part of the cache key: raise it when the facts or the readers change
 SAMPLES = 200_000  # enough voxels for a percentile or a centre
 THIN = {2: 6, 3: 2.5}  # only a structure with runs as short as this can be specks or an outline
 
@@ -61,6 +62,7 @@ class Rim(BaseModel):
 
 class Facts(BaseModel):
     shape: list[int]
+    trimmed: list[int] | None = None  # the shape without flat margins, unless something is drawn in those
     spacing: list[float]
     intensities: list[Channel]
     picture: bool
@@ -144,8 +146,10 @@ def _facts(scan: Scan, labels: Labels, masks: str, fill: bool) -> Facts:
         whole = _structures(own.view(np.uint8), {1: int(own.sum())}, {}, _some_foreground(own))[1]
         structures[part] = whole.model_copy(update={"name": labels.names.get(part)})
     rim = _rim(image[0], values, labels.counts) if len(labels.counts) > 1 else None
+    inner = within(values, flat_margins(image))
     return Facts(
         shape=list(values.shape),
+        trimmed=list(inner.shape) if np.count_nonzero(inner) == np.count_nonzero(values) else None,
         spacing=axes.arrange(scan.spacing),
         intensities=[_channel(scan, index, channel[tuple(where.T)]) for index, channel in enumerate(image)],
         picture=scan.is_picture,

@@ -53,10 +53,13 @@ class Task(Checked):
     intensity: Literal["ct", "mri", "photo"]
     channel_intensity: tuple[ChannelRule, ...] = ()
     window: tuple[float, float] | None
+    soft_tissue: bool = False
     slice_axis: Literal[0, 1, 2] | None
     spacing: tuple[PositiveFloat, ...] | None
     size: tuple[PositiveInt, PositiveInt] | None
+    keep_shape: bool = False
     scale: PositiveFloat | None = None
+    trim: bool = False
     pixel_spacing: PixelSpacing | None = None
 
     labels: Annotated[dict[str, NonNegativeInt], Field(min_length=2, max_length=MOST_CLASSES)]
@@ -158,6 +161,7 @@ class Task(Checked):
             "architecture: each of heads must divide its stage's width": all(
                 heads > 0 and width % heads == 0 for width, heads in zip(widths, size.heads, strict=True)
             ),
+            "architecture: first_attended must be 0, 1 or 2": size.first_attended in range(3),
             "labels must start with the background: the value 0, or any that is named background": background[1] == 0
             or background[0] == "background",
             "channel_names must name every channel, or none": len(self.channel_names) in (0, self.channels),

@@ -17,7 +17,7 @@ from monai.utils import ensure_tuple
 from torch import Tensor
 
 from monai_convformer.data.channels import in_order
-from monai_convformer.data.files import conform, read_labels, read_scan, split_frames
+from monai_convformer.data.files import Scan, conform, read_labels, read_scan, split_frames
 from monai_convformer.data.files.conform import thin_volume
 from monai_convformer.data.files.pixel_spacing import with_spacing
 from monai_convformer.data.grid import Axes, Grid
@@ -30,6 +30,7 @@ from monai_convformer.utils.errors import UserError
 Sample = dict[str, Any]
 
 
+SOFT_TISSUE, SOFT_TISSUE_SPREAD = 30, 60  # Hounsfield units
 RESTORED = "on_scan_grid"  # marks a prediction that is back on its scan's voxels
 
 
@@ -78,10 +79,14 @@ class ToWorkingGridd(InvertibleTransform):
 
     def __init__(self, task: Task) -> None:
         self.spacing, self.size, self.slice_axis, self.scale = task.spacing, task.size, task.slice_axis, task.scale
+        self.trim, self.keep_shape = task.trim, task.keep_shape
+
+    def grid(self, scan: Scan) -> Grid:
+        return Grid.of(scan, self.spacing, self.size, self.slice_axis, self.scale, self.trim, self.keep_shape)
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
         scan = data["scan"]
-        grid = Grid.of(scan, self.spacing, self.size, self.slice_axis, self.scale)
+        grid = self.grid(scan)
         meta = {"grid": json.dumps(astuple(grid)), "scan_affine": scan.affine, "filename_or_obj": str(scan.source)}
         arrays = {"image": grid.image_to_working(np.asarray(data["image"]))}
         if "label" in data:
@@ -102,6 +107,7 @@ class NormalizeByRuled(Transform):
 
     def __init__(self, task: Task) -> None:
         self.rules, self.window = task.channel_intensity or (task.intensity,), task.window
+        self.soft_tissue = task.soft_tissue
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
         image = torch.as_tensor(data["image"]).as_subclass(Tensor)
@@ -112,6 +118,8 @@ class NormalizeByRuled(Transform):
     def _normalised(self, image: Tensor, rule: str) -> Tensor:
         if rule == "ct" and self.window:  # Hounsfield units mean the same in every scan
             low, high = self.window
+            if self.soft_tissue:  # linear about soft tissue, and logarithmic towards air and bone
+                return 0.6 * torch.asinh((image.clamp(low, high) - SOFT_TISSUE) / SOFT_TISSUE_SPREAD)
             return (image.clamp(low, high) - (low + high) / 2) / ((high - low) / 4)
         if rule == "photo":
             return _standardised(image)

@@ -36,7 +36,8 @@ def attention_picture(
     else:
         share = (np.array(point) + 0.5) / scan.shape
         share[list(grid.axes.flips)] = 1 - share[list(grid.axes.flips)]
-        centre = np.array(grid.axes.arrange(share.tolist())) * grid.shape
+        centre = np.array(grid.axes.arrange((share * scan.shape).tolist())) - grid.corner
+        centre = centre.clip(0.5, np.subtract(grid.scan_shape, 0.5)) * grid.shape / grid.scan_shape
 
     shown = grid.image_to_working(scan.array)  # in its own colours, which normalising takes away
     if task.slice_axis is not None:

@@ -14,7 +14,8 @@ from monai_convformer.data.layouts.guess import with_saved_guess
 from monai_convformer.data.layouts.records import Fold
 from monai_convformer.data.parallel import map_cases
 from monai_convformer.data.phantom import write_phantom
-from monai_convformer.data.planning import choose_preset, describe, label_conflicts, plan, screening
+from monai_convformer.data.planning import Budget, describe, fine_enough, label_conflicts, own_grid, plan, screening
+from monai_convformer.data.planning.budget import FEW_CASES
 from monai_convformer.data.planning.meaning import as_structures, label_meaning
 from monai_convformer.data.splits import FOLDS, Split, divided_scans, recorded_split, split_cases, without_leaks
 from monai_convformer.data.survey import Facts, survey
@@ -40,11 +41,13 @@ class Study:
     split: Split
     facts: dict[str, Facts]
     ties: Ties
+    grid: str = ""  # what the planned grid does to the data's own
 
     def __str__(self) -> str:
         counts = ", ".join(f"{len(cases)} {side}" for side, cases in self.split.sides().items())
         groups = self.ties.describe(sorted(self.split.train + self.split.val, key=lambda case: case.name))
-        return f"  cases    {counts}\n  groups   {groups}\n{describe(self.task)}"
+        grid = f"\n  grid     {self.grid}" * bool(self.grid)
+        return f"  cases    {counts}\n  groups   {groups}{grid}\n{describe(self.task)}"
 
 
 def list_dataset(options: DatasetOptions) -> Listing:
@@ -114,8 +117,9 @@ def study(
         refuse(problems)
     inherited = base.task.model_dump(include={"preset", "variant", "architecture"}) if base else {}
     choices = {**({} if options.task else layout_choices(listing)), **inherited, **fixed}
-    preset = choose_preset(options.device, options.iterations, options.minutes) if options.dataset_dir else "tiny"
-    choices = {"name": "planned", "preset": preset, "validation_fraction": VALIDATION_FRACTION, **choices}
+    budget = Budget(options.device, options.iterations, options.minutes)
+    preset, fraction = budget.preset if options.dataset_dir else "tiny", _validation_fraction(listing, budget)
+    choices = {"name": "planned", "preset": preset, "validation_fraction": fraction, **choices}
 
     facts, unreadable = survey(listing.cases, options.cache, choices.get("outlines") == "fill")
     cases = [case for case in listing.cases if case.name in facts]
@@ -138,9 +142,7 @@ def study(
             why = "the model has learned the cases" if learned else "all cases share a patient, a scan or an image"
             logger.warning(f"There is no validation, since {why}. The last weights are kept.")
         known = [facts[case.name] for case in split.train + split.val]
-        planner = partial(plan, listing=listing, facts=known, source=str(options.task or "task"))
-        task = _plan_for_network(base.task, choices, planner) if base else planner(choices)
-        task = plan_encoder(task, choices, options, is_finetuned=base is not None)
+        task = (planned := partial(_planned, options, choices, listing, known, budget, base))(1)
     except UserError as error:
         refuse(problems if inverted else [*problems, str(error)], most)  # they mislead the planner
         raise
@@ -155,7 +157,31 @@ def study(
         space = LabelSpace(task)
         _, failed = map_cases(lambda case: space.truth(facts[case.name].labels(Path(case.labels[0]))).known, cases, "")
     refuse([*problems, *failed], most)
-    return Study(task, split, facts, ties)
+    task, ceiling = fine_enough(planned, split.train)
+    grid = f"the data's own is {own_grid(task, known)}; on the one below, the true labels would score {ceiling}"
+    return Study(task, split, facts, ties, grid)
+
+
+def _validation_fraction(listing: Listing, budget: Budget) -> float:
+    """A long run on few cases needs them all. A test split can still score it."""
+    sides = [case.split for case in listing.cases]
+    is_few = "test" in sides and len(sides) - sides.count("test") < FEW_CASES
+    return 0.0 if is_few and budget.outlasts_few_cases else VALIDATION_FRACTION
+
+
+def _planned(
+    options: PlanOptions,
+    choices: dict[str, Any],
+    listing: Listing,
+    facts: Sequence[Facts],
+    budget: Budget,
+    base: TrainedModel | None,
+    fineness: float,
+) -> Task:
+    source = str(options.task or "task")
+    planner = partial(plan, listing=listing, facts=facts, source=source, budget=budget, fineness=fineness)
+    task = _plan_for_network(base.task, choices, planner) if base else planner(choices)
+    return plan_encoder(task, choices, options, is_finetuned=base is not None)
 
 
 def resumed_study(options: DatasetOptions, task: Task, names: Mapping[str, Collection[str]]) -> Study:

@@ -1,7 +1,8 @@
 """Completing a task from the data, the hardware and the budget."""
 
+from monai_convformer.data.planning.budget import Budget
+from monai_convformer.data.planning.ceiling import fine_enough
 from monai_convformer.data.planning.content import label_conflicts
-from monai_convformer.data.planning.plan import describe, plan
-from monai_convformer.data.planning.recipes import choose_preset
+from monai_convformer.data.planning.plan import describe, own_grid, plan
 
-__all__ = ["choose_preset", "describe", "label_conflicts", "plan"]
+__all__ = ["Budget", "describe", "fine_enough", "label_conflicts", "own_grid", "plan"]

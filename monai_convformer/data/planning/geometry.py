@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 
 from monai_convformer.data.grid import THICK, thick_axis
+from monai_convformer.data.planning.content import nearly_all
 from monai_convformer.data.survey import Facts
 
 FEW_SLICES = 32  # with fewer thick slices than this, a 3D patch adds little to a 2D one
 LEAST_THICKNESS = 3.0  # voxels across the thinnest structure, below which the grid is not coarsened
+MOST_REFINED_VOXELS = 2**24  # a grid finer than the scan's own gives a typical scan no more than this
+WORTH_TRIMMING = 0.8  # of a volume, at most, is left without its flat margins
 PATCHES_PER_VOLUME = 4  # a grid is coarsened until a patch sees this part of a typical scan
 PATCHES_PER_PICTURE = 12  # from within a larger picture its frame cannot be seen, so only the scale matters
 STREWN = 2.0  # a class that a line across a picture meets this often needs detail more than context
@@ -37,28 +40,55 @@ def typical_extent(facts: Sequence[Facts], slices: int | None) -> np.ndarray:
     return np.median([np.multiply(case.shape, case.spacing)[working_axes(case, slices)] for case in facts], axis=0)
 
 
+def typical_spacing(facts: Sequence[Facts], slices: int | None) -> np.ndarray:
+    return np.median([np.take(case.spacing, working_axes(case, slices)) for case in facts], axis=0)
+
+
 def typical_shape(facts: Sequence[Facts]) -> np.ndarray:
     return np.median([case.shape for case in facts], axis=0)
 
 
-def spacing(facts: Sequence[Facts], slices: int | None, patch_voxels: int) -> list[float]:
-    """The median spacing, coarsened from the finest axis up for as long as scans are large and structures allow."""
-    own = np.median([np.take(case.spacing, working_axes(case, slices)) for case in facts], axis=0)
-    coarsest = np.maximum(own, _thinnest(facts, slices, [case.spacing for case in facts]) / LEAST_THICKNESS)
-    extent, floor, chosen = typical_extent(facts, slices), own.min(), own
+def has_idle_margins(facts: Sequence[Facts]) -> bool:
+    """Whether flat margins hold no label, and cutting them off saves work or brings pictures to one scale."""
+    if not nearly_all([bool(case.trimmed) for case in facts]):
+        return False
+    whole, inner = np.log([[np.prod(case.shape), np.prod(case.trimmed or case.shape)] for case in facts]).T
+    if len(facts[0].shape) == 3:
+        return bool(np.median(inner - whole) < np.log(WORTH_TRIMMING))
+    # Slices through a masked organ differ in size, and that size means something.
+    return bool(np.ptp(np.percentile(inner, [10, 90])) < np.ptp(np.percentile(whole, [10, 90])) + np.log(1.5))
+
+
+def spacing(
+    facts: Sequence[Facts], slices: int | None, patch_voxels: float, across: float, refine: bool
+) -> list[float]:
+    """The median spacing, coarsened from the finest axis up for as long as scans are large and structures allow.
+
+    The thinnest class keeps `across` voxels. With `refine`, its thinnest direction sets all axes but a thick one, and
+    the grid may be up to twice as fine as the scan's own.
+    """
+    lowest, extent = typical_spacing(facts, slices), typical_extent(facts, slices)
+    needed = _thinnest(facts, slices, [case.spacing for case in facts]) / across
+    if refine:
+        is_thick, affordable = lowest >= THICK * lowest.min(), (extent.prod() / MOST_REFINED_VOXELS) ** (1 / 3)
+        needed = np.minimum(needed, needed[~is_thick].min())
+        finest = max(needed[~is_thick].min(), affordable, lowest.min() / 2)
+        lowest = np.where(is_thick, lowest, np.minimum(lowest, finest))
+    coarsest = np.maximum(lowest, needed)
+    floor, chosen = lowest.min(), lowest
     while np.prod(extent / chosen) > PATCHES_PER_VOLUME * patch_voxels and floor < coarsest.max():
         floor *= 1.02
-        chosen = np.clip(floor, own, coarsest)
+        chosen = np.clip(floor, lowest, coarsest)
     return [float(f"{value:.3g}") for value in chosen]
 
 
-def picture_grid(facts: Sequence[Facts], patch_voxels: int) -> dict[str, Any]:
+def picture_grid(facts: Sequence[Facts], patch_voxels: int, fineness: float) -> dict[str, Any]:
     """A `size` for pictures that frame their subject, and a `scale` for those that are a piece of a larger field."""
     shape = typical_shape(facts)
     thinnest = _thinnest(facts, None, [shape / case.shape for case in facts]).min()
     is_strewn = _crossings(facts) >= STREWN
-    least = STREWN_THICKNESS if is_strewn else LEAST_THICKNESS
-    scale = min(1, max(np.sqrt(patch_voxels / shape.prod()), least / thinnest))
+    least = fineness * (STREWN_THICKNESS if is_strewn else LEAST_THICKNESS)
+    scale = min(1, max(fineness * np.sqrt(patch_voxels / shape.prod()), least / thinnest))
     if (is_strewn or np.prod(shape * scale) > PATCHES_PER_PICTURE * patch_voxels) and not _grow_with_pictures(facts):
         scale = least / _thinnest(facts, None, [(1, 1)] * len(facts)).min()
         return {"scale": 1.0 if scale**2 > WORTH_SHRINKING else float(f"{scale:.2g}")}
@@ -75,7 +105,7 @@ def has_dwarfed_pieces(facts: Sequence[Facts]) -> bool:
     return sum(cases) > len(cases) / 2
 
 
-def patch(shape: Sequence[float], voxel: Sequence[float], patch_voxels: int) -> list[int]:
+def patch(shape: Sequence[float], voxel: Sequence[float], patch_voxels: float) -> list[int]:
     """The typical image, cut down along its longest sides until it fits."""
     sides = [_round_side(side) for side in shape]
     while np.prod(sides) > 1.15 * patch_voxels:  # rounding alone must not cut a picture that was sized to fit

@@ -18,10 +18,11 @@ RULES = {
     "rgb_to_0_1": "rgb_to_0_1",
     **dict.fromkeys(("zscore", "pet", "pt", "suv"), "zscore"),
 }
+WIDE_WINDOW = 2000  # Hounsfield units: it takes in bone, and leaves soft tissue hardly any contrast
 
 
 def plan_intensity(task: dict[str, Any], facts: Sequence[Facts], listing: Listing) -> None:
-    """Set `intensity`, `channel_intensity` and `window`. An `intensity` given alone holds for every channel."""
+    """Set `intensity`, `channel_intensity` and the keys of CT. An `intensity` given alone holds for all channels."""
     facts = [case for case in facts if case.channels == task["channels"]] or facts
     usual = "photo" if most([case.picture for case in facts]) else "mri"
     rules = task.get("channel_intensity")
@@ -32,7 +33,9 @@ def plan_intensity(task: dict[str, Any], facts: Sequence[Facts], listing: Listin
     task.setdefault("intensity", "ct" if "ct" in (rules or ()) else usual)
     task.setdefault("channel_intensity", rules if rules and set(rules) != {task["intensity"]} else ())
     ct = [index for index in range(task["channels"]) if not rules or rules[index : index + 1] in (["ct"], ("ct",))]
-    task["window"] = (task.get("window") or _ct_window(facts, ct)) if task["intensity"] == "ct" else None
+    given = task.get("window")
+    window = task["window"] = (given or _ct_window(facts, ct)) if task["intensity"] == "ct" else None
+    task.setdefault("soft_tissue", bool(window and not given and window[1] - window[0] >= WIDE_WINDOW))
 
 
 def _rule(task: dict[str, Any], index: int, facts: Sequence[Facts], modalities: Sequence[str], usual: str) -> str:

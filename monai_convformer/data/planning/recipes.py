@@ -1,9 +1,7 @@
-"""How each preset trains, and which preset suits a machine."""
+"""How each preset trains."""
 
 from dataclasses import dataclass
 from typing import Any
-
-import torch
 
 
 @dataclass(frozen=True)
@@ -41,13 +39,3 @@ RECIPES = {
     "small": Recipe({2: 256**2, 3: 96**3}, {2: 160**2, 3: 64**3}, {2: 16, 3: 2}, {2: 20_000, 3: 30_000}, _FAST),
     "paper": Recipe({2: 384**2, 3: 128**3}, {2: 192**2, 3: 64**3}, {2: 8, 3: 2}, {2: 100_000, 3: 240_000}, _PAPER),
 }
-
-
-def choose_preset(device: torch.device, iterations: int | None, minutes: float | None) -> str:
-    """The largest preset that fits the device and can converge within the budget."""
-    if device.type != "cuda":
-        return "tiny"
-    gibibytes = torch.cuda.get_device_properties(device).total_memory / 2**30
-    if gibibytes >= 14.5 and ((iterations or 0) >= 100_000 or (minutes or 0) >= 12 * 60):
-        return "paper"
-    return "small" if gibibytes >= 5.5 and (iterations or 2_000) >= 2_000 and (minutes or 3) >= 3 else "tiny"

@@ -1,5 +1,6 @@
 """Training's progress bar, and TensorBoard's curves."""
 
+import logging
 import math
 
 from ignite.engine import Events
@@ -9,7 +10,10 @@ from monai_convformer.utils.distributed import rank
 from monai_convformer.utils.progress import progress_bar
 from monai_convformer.workflows.train.trainer import BudgetTrainer
 
+logger = logging.getLogger(__name__)
+
 LOG_EVERY = 10  # steps
+WARM_STEPS, TIMED_STEPS = 5, 30  # the run's length is told from the steps between these
 
 
 class TrainingProgress:
@@ -17,6 +21,7 @@ class TrainingProgress:
 
     def __init__(self, evaluator: Evaluator, log_dir: str) -> None:
         self.evaluator, self.log_dir, self.score = evaluator, log_dir, ""
+        self.warm_at: float | None = None
 
     def attach(self, trainer: BudgetTrainer) -> None:
         if rank() == 0:
@@ -40,6 +45,15 @@ class TrainingProgress:
         step, loss = trainer.state.iteration, trainer.state.output[0]["loss"]
         self.bar.set_postfix_str(f"step {step}, loss {loss:.3f}{self.score}", refresh=False)
         self.bar.update(max(trainer.progress - self.bar.n, 0))
+        if step == WARM_STEPS:
+            self.warm_at = trainer.seconds
+        elif step == TIMED_STEPS and trainer.iterations and self.warm_at is not None:
+            minutes = (trainer.seconds - self.warm_at) / (TIMED_STEPS - WARM_STEPS) * trainer.iterations / 60
+            if minutes >= 2:
+                self.bar.clear()
+                logger.info(
+                    f"The {trainer.iterations:,} steps should take about {minutes:,.0f} minutes, plus validation."
+                )
         if (step - 1) % LOG_EVERY == 0:
             self.curves.add_scalar("loss", loss, step)
             self.curves.add_scalar("learning_rate", trainer.optimizer.param_groups[0]["lr"], step)

@@ -9,7 +9,7 @@ from monai.transforms import Compose
 from PIL import Image
 
 from monai_convformer.data.layouts import Listing
-from monai_convformer.data.planning import plan
+from monai_convformer.data.planning import Budget, plan
 from monai_convformer.data.survey import Channel, Facts, Structure
 from monai_convformer.data.transforms import LoadScand, NormalizeByRuled, ToScanGridd, ToWorkingGridd
 
@@ -31,9 +31,15 @@ class Make:
         return Facts(shape=shape, spacing=spacing or [1, 1], structures=structures, **usual | others)
 
     @staticmethod
-    def task(facts, listing=None, **choices):
+    def task(facts, listing=None, steps=None, **choices):
         usual = {"name": "made", "preset": "tiny", "validation_fraction": 0.2}
-        return plan(usual | choices, Listing(Path("data"), "folders", (), **listing or {}), facts, "task.json")
+        return plan(
+            usual | choices,
+            Listing(Path("data"), "folders", (), **listing or {}),
+            facts,
+            "task.json",
+            Budget(torch.device("cpu"), steps),
+        )
 
     @staticmethod
     def preprocessing(task):
