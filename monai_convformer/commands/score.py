@@ -13,7 +13,7 @@ from monai_convformer.data.layouts import Listing
 from monai_convformer.data.layouts.walk import walk
 from monai_convformer.data.outputs import written_by_us
 from monai_convformer.data.parallel import map_cases
-from monai_convformer.data.planning import plan
+from monai_convformer.data.planning import Budget, plan
 from monai_convformer.data.survey import survey
 from monai_convformer.data.task import Task
 from monai_convformer.options import PlanOptions, ScoreOptions
@@ -93,4 +93,4 @@ def _task_of(listing: Listing, options: ScoreOptions) -> Task:
     facts, problems = survey(cases_to_score(listing) if declared else listing.cases, options.cache)
     refuse(problems)
     defaults = {"name": "planned", "preset": "tiny", "validation_fraction": 0}
-    return plan(defaults | choices, listing, list(facts.values()), str(options.task or "task"))
+    return plan(defaults | choices, listing, list(facts.values()), str(options.task or "task"), Budget(typed.device))

@@ -84,7 +84,7 @@ class Grid:
         margins = flat_margins(axes.apply(scan.array)) if trim else ()
         sides, own = within(axes.apply(scan.array), margins).shape[1:], axes.arrange(scan.spacing)
         if size and keep_shape:
-            size, scale = None, min(np.divide(size, sides))
+            scale, size = min(np.divide(size, sides)), None
         if spacing is not None:
             wanted = [*own[: len(own) - len(spacing)], *spacing]  # slices keep their distance
             size = [max(1, round(side * old / new)) for side, old, new in zip(sides, own, wanted, strict=True)]
