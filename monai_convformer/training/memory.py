@@ -28,7 +28,8 @@ def saved_bytes(network: nn.Module, image: Tensor) -> int:
 
 def step_bytes(network: nn.Module, batch_shape: Sequence[int], dtype: torch.dtype | None = None) -> int:
     """A lower bound, in `dtype`: activations, scaled up from a small patch, and the optimiser's share."""
-    probe = [2, batch_shape[1], *(min(side, PROBE_SIDE) for side in batch_shape[2:])]
-    with autocast(torch.device("cpu"), dtype):
-        activations = saved_bytes(deepcopy(network).train(), torch.zeros(probe)) * prod(batch_shape) // prod(probe)
+    probe, copy = [batch_shape[1], *(min(side, PROBE_SIDE) for side in batch_shape[2:])], deepcopy(network).train()
+    with autocast(torch.device("cpu"), dtype):  # its copies of the weights do not grow with the batch
+        once, twice = (saved_bytes(copy, torch.zeros(count, *probe)) for count in (2, 4))
+    activations = max(0, twice - once) * prod(batch_shape) // (2 * prod(probe))
     return activations + 3 * sum(parameter.nbytes for parameter in network.parameters())
