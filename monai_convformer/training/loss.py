@@ -43,7 +43,7 @@ class DeepDiceCELoss(nn.Module):
     Args:
         batch: Dice pools the samples of all ranks, which steadies it where most patches lack most classes.
         smooth: is added above and below in Dice. By default it is 1, which rewards an empty answer to an empty patch.
-            With `regions` it is next to nothing, since that reward can silence a structure that few patches hold.
+            With `batch` or `regions` it is next to nothing: that reward can silence a structure that few patches hold.
         regions: the classes that make up each structure, where structures overlap or labels are partial. Dice is then
             that of the structures, and a label beyond the classes marks a voxel that does not count.
     """
@@ -55,7 +55,7 @@ class DeepDiceCELoss(nn.Module):
     ) -> None:
         super().__init__()
         self.batch, self.regions = batch, regions
-        self.smooth = (1e-5 if regions else 1.0) if smooth is None else smooth
+        self.smooth = (1e-5 if batch or regions else 1.0) if smooth is None else smooth
         classes = range(max(map(max, regions or [[0]])) + 1)
         self.register_buffer("members", torch.tensor([[float(c in one) for c in classes] for one in regions or ()]))
 

@@ -22,10 +22,10 @@ def make_step(network, optimizer="muon", rate=4e-3):
     return TrainingStep(network, DeepDiceCELoss(), make_optimizer(network, optimizer, rate, 0.01))
 
 
-@pytest.mark.parametrize("batch", [False, True])
-def test_loss_equals_monais(batch):
+@pytest.mark.parametrize(("batch", "smooth"), [(False, 1), (True, 1e-5)])
+def test_loss_equals_monais(batch, smooth):
     logits, label = torch.randn(3, 4, 9, 7), torch.randint(4, (3, 1, 9, 7))
-    monai = DiceCELoss(False, to_onehot_y=True, softmax=True, batch=batch, smooth_nr=1, smooth_dr=1)
+    monai = DiceCELoss(False, to_onehot_y=True, softmax=True, batch=batch, smooth_nr=smooth, smooth_dr=smooth)
     assert DeepDiceCELoss(batch)(logits, label).item() == pytest.approx(monai(logits, label).item(), rel=1e-5)
 
 
@@ -144,3 +144,10 @@ def test_memory_estimate_matches_a_count_and_checkpointing_lowers_it():
     counted = saved_bytes(network, image)
     assert counted <= step_bytes(network, image.shape) < 1.5 * counted
     assert saved_bytes(ConvFormer(2, 1, 2, "tiny", checkpointing=True), image) < 0.5 * counted
+
+
+def test_memory_estimate_does_not_scale_up_autocasts_copies_of_the_weights():
+    network, image = ConvFormer(2, 1, 2, "small"), torch.zeros(4, 1, 96, 96)
+    with torch.autocast("cpu", torch.bfloat16):
+        counted = saved_bytes(network, image) + 3 * sum(parameter.nbytes for parameter in network.parameters())
+    assert 0.8 * counted < step_bytes(network, image.shape, torch.bfloat16) <= counted
