@@ -56,7 +56,7 @@ class DeformableSelfAttention(nn.Module):
             raise ValueError(f"The width {width} must be a multiple of the number of heads, {heads}.")
         self.heads, self.points, self.backend = heads, points, backend
         self.step = 0.5 / points if far else 0.0
-        self.standardise = nn.BatchNorm1d(width, affine=False) if far else None
+        self.standardise = nn.BatchNorm1d(width) if far else None  # ONNX cannot export one without weights
         self.value = nn.Linear(width, width)
         self.offsets = nn.Linear(width, heads * levels * points * dims)
         self.weights = nn.Linear(width, heads * levels * points)

@@ -35,7 +35,5 @@ class SharedBatchNorm(_BatchNorm):
         with torch.no_grad():
             self.running_mean.lerp_(mean, self.momentum or 0.1)
             self.running_var.lerp_(variance * count / (count - 1), self.momentum or 0.1)
-        scale = (variance + self.eps).rsqrt().view(per_channel)
-        if self.affine:
-            return torch.addcmul(self.bias.view(per_channel), centred, scale * self.weight.view(per_channel)).to(dtype)
-        return (centred * scale).to(dtype)
+        scale = self.weight * (variance + self.eps).rsqrt()
+        return torch.addcmul(self.bias.view(per_channel), centred, scale.view(per_channel)).to(dtype)

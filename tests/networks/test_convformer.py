@@ -2,6 +2,7 @@ import copy
 import pickle
 from dataclasses import asdict
 
+import onnxruntime
 import pytest
 import torch
 from hypothesis import given
@@ -148,3 +149,10 @@ def test_mistakes_are_named():
         ConvFormer(2, 1, 2, "tinny")
     with pytest.raises(ValueError, match="2 spatial axes"):
         tiny(2)(torch.zeros(1, 2, 8, 8, 8))
+
+
+def test_the_default_shape_exports_to_onnx(tmp_path):
+    network, image = shaken(tiny(2)).eval(), torch.randn(1, 2, 32, 32)
+    torch.onnx.export(network, (image,), tmp_path / "net.onnx", input_names=["x"], dynamo=False, opset_version=20)
+    (logits,) = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(None, {"x": image.numpy()})
+    assert torch.allclose(torch.from_numpy(logits), network(image), atol=1e-3)
