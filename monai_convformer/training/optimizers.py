@@ -11,6 +11,7 @@ from monai_convformer.networks import VisionTransformer
 from monai_convformer.training.replay import Replay
 
 LEAST_MATRIX_SIDE = 16  # thinner weights are first layers, heads and depth-wise kernels, which do better on AdamW
+LEAST_HALF_SIDE = 128  # on a CPU, the further products that bfloat16 needs cost smaller matrices more than it saves
 
 
 def make_optimizer(
@@ -76,7 +77,8 @@ def _directions(dtype: torch.dtype, *gradients: Tensor) -> list[Tensor]:
     directions = [torch.empty_like(gradient) for gradient in gradients]
     by_rows = defaultdict(list)
     for index, gradient in enumerate(gradients):
-        matrix = gradient.movedim(1, -1).flatten(1).to(dtype)  # as channels-last weights lie in memory
+        matrix = gradient.movedim(1, -1).flatten(1)  # as channels-last weights lie in memory
+        matrix = matrix.to(dtype) if matrix.is_cuda or min(matrix.shape) >= LEAST_HALF_SIDE else matrix
         is_tall = matrix.shape[0] > matrix.shape[1]
         by_rows[min(matrix.shape)].append((directions[index].movedim(1, -1), matrix.T if is_tall else matrix, is_tall))
     for alike in by_rows.values():

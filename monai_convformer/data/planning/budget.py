@@ -8,7 +8,7 @@ from monai_convformer.training.precision import cpu_has_bfloat16
 
 # Roughly, for `tiny` on two patches of 64^3. A timing would make the plan depend on what else the machine is doing.
 STEPS_A_MINUTE = {True: 650, False: 400}  # on one thread, with and without bfloat16
-THREADS_POWER = 0.7  # two threads are about 1.6 times as fast as one
+THREADS_POWER = 0.4  # two threads are about 1.3 times as fast as one
 ENOUGH_STEPS = 8_000  # beyond these, a finer grid gains more than further steps do
 MOST_DETAIL = (96 / 64) ** 3
 FEW_CASES = 40

@@ -26,7 +26,7 @@ _parallel_for = ctypes.CFUNCTYPE(ctypes.c_int32, *[ctypes.c_int64] * 3, _Chunk, 
 )
 _PROCESS = os.getpid()
 
-GRAIN = 32768  # as in torch, smaller arrays are not worth waking other threads for
+GRAIN = 2**18  # smaller arrays are not worth other threads, each of which must first take Python's lock
 
 # For the functions that kernels call. They count no references, which would take an atomic operation for each array.
 called: Any = numba.njit(_nrt=False)  # type: ignore[call-overload]

@@ -24,7 +24,7 @@ def test_more_minutes_or_threads_buy_more_but_steps_buy_the_same_everywhere(monk
 
     assert bought(2) == bought(2, minutes=5) == ("tiny", 1)
     assert 1 < bought(2, minutes=20)[1] < bought(4, minutes=20)[1]
-    assert bought(16, minutes=120)[0] == "small"
+    assert bought(16, minutes=240)[0] == "small"
     assert bought(1, iterations=16_000) == bought(64, iterations=16_000) == ("tiny", 2)
 
 
