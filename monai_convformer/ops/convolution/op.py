@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import wrap_torch_function
 
 from monai_convformer.ops.convolution.reference import reference
-from monai_convformer.ops.runtime.dispatch import LANES, is_eager_cpu_work, run_kernel, runs_on_numba
+from monai_convformer.ops.runtime.dispatch import LANES, is_exporting, run_kernel, runs_on_numba
 
 OP = "convolution"
 LEAST_VOXELS = {2: 128, 3: 256}  # by the axes convolved; with fewer, transforming the weights costs more than it saves
@@ -26,7 +26,7 @@ def convolution(x: Tensor, weight: Tensor, stride: list[int], backend: str = "au
     if not torch.jit.is_scripting():
         if runs_on_numba(OP, backend, x, weight) and _suits(x, weight, stride):
             return _winograd(x, weight)
-        if is_eager_cpu_work("auto", x) and _is_within_kernel(x, weight):
+        if x.is_cpu and not is_exporting() and _is_within_kernel(x, weight):
             return reference(x, weight, stride, pad_first=True)
     return reference(x, weight, stride)
 
