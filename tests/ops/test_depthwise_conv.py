@@ -87,3 +87,9 @@ def test_bad_arguments_are_named(name, size, message):
     arguments = dict(zip(["tokens", "weight", "bias"], random_inputs([(4, 5)], (3, 3)), strict=True))
     with pytest.raises(ValueError, match=message):
         depthwise_conv(shapes=[(4, 5)], **arguments | {name: torch.zeros(size)})
+
+
+def test_the_reference_has_right_gradients_in_bfloat16_on_a_map_of_two_planes():
+    tokens, weight, bias = torch.randn(2, 72, 32), torch.randn(32, 1, 3, 3, 3), torch.randn(32)
+    half, full = (results("reference", [[2, 6, 6]], part, weight, bias) for part in (tokens.bfloat16(), tokens))
+    assert all((one - other).abs().max() < 0.05 * other.abs().max() for one, other in zip(half, full, strict=True))

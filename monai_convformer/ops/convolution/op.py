@@ -8,7 +8,7 @@ from torch.autograd.function import once_differentiable
 from torch.overrides import wrap_torch_function
 
 from monai_convformer.ops.convolution.reference import reference
-from monai_convformer.ops.runtime.dispatch import LANES, is_exporting, run_kernel, runs_on_numba
+from monai_convformer.ops.runtime.dispatch import LANES, run_kernel, runs_on_numba
 
 OP = "convolution"
 LEAST_VOXELS = {2: 128, 3: 256}  # by the axes convolved; with fewer, transforming the weights costs more than it saves
@@ -23,11 +23,9 @@ def convolution(x: Tensor, weight: Tensor, stride: list[int], backend: str = "au
         stride: along each axis.
         backend: "auto" and "numba" use the kernel for what it suits. All else is left to torch.
     """
-    if not torch.jit.is_scripting():
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only if this test stands alone)
         if runs_on_numba(OP, backend, x, weight) and _suits(x, weight, stride):
             return _winograd(x, weight)
-        if x.is_cpu and not is_exporting() and _is_within_kernel(x, weight):
-            return reference(x, weight, stride, pad_first=True)
     return reference(x, weight, stride)
 
 
@@ -42,11 +40,6 @@ def _suits(x: Tensor, weight: Tensor, stride: list[int]) -> bool:
         and x.numel() >= LEAST_VOXELS[kernel.count(3)] * inputs
         and (kernel.count(3) == 3 or not torch.is_autocast_enabled("cpu"))  # in a plane, bfloat16 saves as much
     )
-
-
-def _is_within_kernel(x: Tensor, weight: Tensor) -> bool:
-    """On maps this small, oneDNN's own padding gives wrong gradients or crashes, as of torch 2.13."""
-    return any(side <= reach > 1 for side, reach in zip(x.shape[2:], weight.shape[2:], strict=True))
 
 
 @wrap_torch_function(lambda x, weight: (x, weight))  # a MetaTensor stays one

@@ -2,8 +2,8 @@
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
+from monai_convformer.ops.convolution.reference import reference as convolve
 from monai_convformer.ops.runtime.levels import split_levels
 
 
@@ -11,16 +11,12 @@ def reference(tokens: Tensor, shapes: list[list[int]], weight: Tensor, bias: Ten
     weight = weight.to(tokens.dtype)
     if bias is not None:
         bias = bias.to(tokens.dtype)
-    # int() because a tracer hands out sizes as tensors, and a convolution's settings must be constants.
-    padding = [int(side) // 2 for side in weight.shape[2:]]
-    groups = int(weight.size(0))
+    groups = int(weight.size(0))  # a tracer hands out sizes as tensors
     outs: list[Tensor] = []
     for level in split_levels(tokens, shapes):
-        if level.dim() == 4:
-            out = F.conv2d(level, weight, bias, padding=padding, groups=groups)
-        else:
-            # cuDNN's channels-last 3D path takes the groups one at a time, and is many times slower.
-            out = F.conv3d(level.contiguous() if level.is_cuda else level, weight, bias, padding=padding, groups=groups)
+        # cuDNN's channels-last 3D path takes the groups one at a time, and is many times slower.
+        source = level.contiguous() if level.is_cuda and level.dim() == 5 else level
+        out = convolve(source, weight, [1] * (level.dim() - 2), bias, groups)
         outs.append(out.flatten(2).transpose(1, 2))
     return torch.cat(outs, 1).to(tokens.dtype)
 
