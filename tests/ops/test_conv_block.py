@@ -51,11 +51,17 @@ def test_other_convolutions_are_torchs(width, kernel, stride):
     [(128, (2, 2, 2), 3, 1), (16, (9, 1, 9), 3, 2), (1, (1, 9, 9), 3, 2), (1, (5, 9, 9), 7, 2), (16, (9, 1), 3, 2)],
 )
 def test_maps_no_larger_than_the_kernel_get_right_gradients(inputs, shape, kernel, stride):
-    def convolve(x, weight, backend):
-        return convolution(x, weight, [stride] * len(shape), backend)
+    def results(convolve, dtype):
+        parts = [part.to(dtype).movedim(-1, 1).requires_grad_() for part in (x, weight)]
+        out = convolve(*parts, [stride] * len(shape))
+        return out, *torch.autograd.grad(out.square().sum(), parts)
+
+    def by_torch(x, weight, strides):
+        return getattr(torch, f"conv{len(shape)}d")(x, weight, None, strides, kernel // 2)
 
     x, weight = torch.randn(2, *shape, inputs), torch.randn(32, *[kernel] * len(shape), inputs)
-    compare(convolve, *(part.bfloat16().movedim(-1, 1) for part in (x, weight)), path="ConstantPadNdBackward0")
+    for ours, exact in zip(results(convolution, torch.bfloat16), results(by_torch, torch.float64), strict=True):
+        assert (ours - exact).abs().max() < 0.03 * exact.abs().max()
 
 
 def test_a_wrong_number_of_channels_is_refused():

@@ -90,6 +90,6 @@ def test_bad_arguments_are_named(name, size, message):
 
 
 def test_the_reference_has_right_gradients_in_bfloat16_on_a_map_of_two_planes():
-    tokens, weight, bias = torch.randn(2, 72, 32), torch.randn(32, 1, 3, 3, 3), torch.randn(32)
+    tokens, weight, bias = random_inputs([(2, 6, 6)], (3, 3, 3))
     half, full = (results("reference", [[2, 6, 6]], part, weight, bias) for part in (tokens.bfloat16(), tokens))
     assert all((one - other).abs().max() < 0.05 * other.abs().max() for one, other in zip(half, full, strict=True))

@@ -12,7 +12,7 @@ def reference(x: Tensor, weight: Tensor, stride: list[int], bias: Tensor | None 
     padding = [int(side) // 2 for side in weight.shape[2:]]
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only if this test stands alone)
         if x.is_cpu and not is_exporting() and _is_within_kernel(x, weight):
-            x, padding = F.pad(x, [side for side in padding[::-1] for _ in range(2)]), [0] * len(padding)
+            x, padding = F.pad(x, [padding[-1 - i // 2] for i in range(2 * len(padding))]), [0] * len(padding)
     if len(stride) == 2:
         return F.conv2d(x, weight, bias, stride, padding, groups=groups)
     return F.conv3d(x, weight, bias, stride, padding, groups=groups)
