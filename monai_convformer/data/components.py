@@ -92,13 +92,21 @@ class KeepLargestd(Transform):
     Args:
         classes: for each class to clean, the number of voxels below which a component is a speck. A class's largest
             component never is one.
+        traces: for each class that a scan may lack, the number of voxels below which all of it is removed.
     """
 
-    def __init__(self, classes: Mapping[int, float | None], names: Sequence[str], enabled: bool = True) -> None:
-        self.classes, self.names = classes if enabled else {}, names
+    def __init__(
+        self,
+        classes: Mapping[int, float | None],
+        names: Sequence[str],
+        enabled: bool = True,
+        traces: Mapping[int, float] | None = None,
+    ) -> None:
+        self.classes, self.traces = (classes, traces or {}) if enabled else ({}, {})
+        self.names = names
 
     def __call__(self, data: Mapping[str, Any]) -> dict[str, Any]:
-        if not self.classes:
+        if not (self.classes or self.traces):
             return dict(data)
         space = data["label_space"]
         logits = space.as_scores(data["pred"])
@@ -109,6 +117,7 @@ class KeepLargestd(Transform):
         for index, box, numbered, sizes in components(best):
             limit = self.classes.get(index, 0)
             is_speck = sizes < min(SHARE_OF_LARGEST * sizes.max() if limit is None else limit, sizes.max())
+            is_speck |= sizes.sum() < self.traces.get(index, 0)
             if is_speck.any():
                 own, boxes[index] = best[box] == index, box
                 specks[box][own] = (is_speck * (len(removed) + is_speck.cumsum()))[numbered[own]]

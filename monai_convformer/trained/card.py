@@ -123,7 +123,8 @@ def _facts(task: Task, record: Record, members: int) -> list[str]:
         + ("" if progress.finished else "; not finished"),
         f"weights  {task.keep}, from step {progress.saved_iteration}; validation Dice on the working grid: {score}",
     ]
-    if cleaned := [task.class_names[index] for index in (*progress.speck_voxels, *progress.largest_component)]:
+    cleaned_classes = sorted({*progress.speck_voxels, *progress.trace_voxels, *progress.largest_component})
+    if cleaned := [task.class_names[index] for index in cleaned_classes]:
         facts.append(f"masks    stray specks of {', '.join(cleaned)} are removed")
     if members > 1:
         facts.append(f"members  {members} models, averaged; the lines above and models/model.pt are the first one's")

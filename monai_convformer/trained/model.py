@@ -91,6 +91,12 @@ class TrainedModel:
         return {index: min(filter(None, (limit[index] for limit in limits)), default=None) for index in shared}
 
     @property
+    def traces(self) -> dict[int, int]:
+        """The classes that a scan may lack, with the size in all below which every member takes them for absent."""
+        limits = [member.record.progress.trace_voxels for member in self.members]
+        return {index: min(limit.get(index, 0) for limit in limits) for index in limits[0]}
+
+    @property
     def scope(self) -> Scope:
         return Scope.joining(member.record.scope or Scope.told_by(member.task) for member in self.members)
 

@@ -61,6 +61,7 @@ class Progress(Checked):
     saved_iteration: int | None = None  # whose weights are in models/model.pt
     validation_dice: float | None = None  # of those weights, on the working grid
     speck_voxels: dict[int, int] = {}  # noqa: RUF012 (by class: a stray component below this size is removed)
+    trace_voxels: dict[int, int] = {}  # noqa: RUF012 (by class that a scan may lack: below this size in all, it does)
     largest_component: tuple[int, ...] = ()  # classes that an earlier release cleaned, without knowing such a size
 
 

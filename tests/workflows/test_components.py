@@ -32,6 +32,14 @@ def classes(*boxes):
     return drawn
 
 
+def learned_limits(labels, known=()):
+    class Cached(list):
+        def arrays(self, index):
+            return None, self[index], None, np.array(known, bool)
+
+    return ComponentChoice(SimpleNamespace(cases=Cached(labels))).limits
+
+
 @pytest.mark.parametrize(
     ("labels", "limits"),
     [
@@ -43,11 +51,33 @@ def classes(*boxes):
     ids=["single", "the smallest anywhere counts", "true specks", "too few"],
 )
 def test_a_speck_is_a_fifth_of_the_smallest_true_structure(labels, limits):
-    class Cached(list):
-        def arrays(self, index):
-            return None, self[index]
+    assert learned_limits(labels)["speck_voxels"] == limits
 
-    assert ComponentChoice(SimpleNamespace(cases=Cached(labels))).limits == limits
+
+@pytest.mark.parametrize(
+    ("other", "known", "limits"),
+    [
+        (classes((1, 0, 10)), [], {2: 10}),
+        (classes((1, 0, 10)), [True, True], {2: 10}),
+        (classes((1, 0, 10)), [True, False], {}),
+        (classes((1, 0, 10), (255, 12, 5)), [True, True], {}),
+        (classes((1, 0, 10), (2, 12, 9)), [], {}),
+        (classes(), [], {}),
+    ],
+    ids=["absent", "drawn as absent", "not drawn", "in an unlabelled part", "never absent", "an empty label"],
+)
+def test_only_a_class_that_scans_can_lack_may_go_whole(other, known, limits):
+    both = classes((1, 0, 10), (2, 12, 5), (2, 19, 5))
+    assert learned_limits([both] * 10 + [other], known)["trace_voxels"] == limits
+
+
+@pytest.mark.parametrize(("side", "enabled", "stays"), [(2, True, False), (3, True, True), (2, False, True)])
+def test_a_trace_of_a_class_that_scans_can_lack_goes(side, enabled, stays):
+    drawn = classes((1, 0, 12), (2, 4, side), (2, 20, 1))
+    case = KeepLargestd({}, "abc", enabled, traces={2: 10})({"pred": torch.tensor(drawn), "label_space": SPACE})
+    np.testing.assert_array_equal(
+        SPACE.decide(SPACE.as_scores(case["pred"])), (drawn if stays else classes((1, 0, 12)))[0]
+    )
 
 
 @given(arrays(np.uint8, array_shapes(min_dims=2, max_dims=3, max_side=7), elements=st.sampled_from([0, 0, 1, 2, 255])))

@@ -108,9 +108,8 @@ class RunSaver:
         else:
             wanted = self.progress.saved_iteration is None or not trainer.skipped or trainer.progress == 1
         if wanted and all(tensor.isfinite().all() for tensor in network.state_dict().values()):
-            specks = self.evaluator.state.metric_details.get("speck_voxels", self.progress.speck_voxels)
             self._update(saved_iteration=trainer.state.iteration, validation_dice=score)
-            self._update(speck_voxels=specks, largest_component=())
+            self._update(**self.evaluator.state.metric_details.get("specks", {}), largest_component=())
             from_first_rank(lambda: save_weights(self.run.folder / WEIGHTS, network))
 
     def _save(self, trainer: BudgetTrainer, finished: bool = False) -> None:
