@@ -8,7 +8,7 @@ from monai.networks.layers import Conv, same_padding
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from monai_convformer.ops import NormAct, convolution, depthwise_conv
+from monai_convformer.ops import NormAct, can_fold, convolution, depthwise_conv, folded_conv
 
 
 class Recomputable(nn.Module):
@@ -32,6 +32,10 @@ class ConvNormAct(nn.Module):
         self.backend = backend
 
     def forward(self, x: Tensor, skip: Tensor | None = None) -> Tensor:
+        if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips the block only if this test stands alone)
+            if can_fold(x, self.conv, self.adn.N, self.backend):
+                out = folded_conv(x, self.conv, self.adn.N, self.adn.A.negative_slope)
+                return out if skip is None else out.add_(skip)
         return self.adn(convolution(x, self.conv.weight, list(self.conv.stride), self.backend), skip)
 
 

@@ -5,6 +5,7 @@ from monai_convformer.ops.convolution.op import convolution
 from monai_convformer.ops.deformable_attention.op import deformable_attention
 from monai_convformer.ops.depthwise_conv.op import depthwise_conv
 from monai_convformer.ops.dice_sums.op import dice_sums
+from monai_convformer.ops.folded_conv.op import can_fold, fixed_weights, folded_conv
 from monai_convformer.ops.norm_act.op import NormAct
 from monai_convformer.ops.runtime.dispatch import BACKENDS
 from monai_convformer.ops.sample_patches.op import sample_patches
@@ -16,10 +17,13 @@ __all__ = [
     "BACKENDS",
     "NormAct",
     "add_norm",
+    "can_fold",
     "convolution",
     "deformable_attention",
     "depthwise_conv",
     "dice_sums",
+    "fixed_weights",
+    "folded_conv",
     "sample_patches",
     "softmax",
     "transposed_convolution",

@@ -1,6 +1,7 @@
 """The ops, the network's forward pass and a training step, on tensors in memory."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from functools import cache, partial
 from itertools import product
 from operator import itemgetter
@@ -16,7 +17,7 @@ from monai_convformer import ConvFormer
 from monai_convformer.data.patches import MARGIN
 from monai_convformer.data.planning.recipes import RECIPES
 from monai_convformer.networks import PRESETS
-from monai_convformer.ops import deformable_attention
+from monai_convformer.ops import deformable_attention, fixed_weights
 from monai_convformer.ops.runtime.dispatch import DEFAULTS
 from monai_convformer.training import (
     DeepDiceCELoss,
@@ -30,6 +31,8 @@ from monai_convformer.training.precision import cpu_has_bfloat16
 from scripts.benchmark_cpu import runtimes
 from scripts.benchmark_cpu.bench import Bench, Row, Work, by
 from scripts.benchmark_ops import OPS, SIZES, Size, both_passes
+
+_FOR_GOOD = ExitStack()  # of a forked process, which ends with its measurement
 
 CLASSES = 8
 ITSELF = 'Itself with `backend="reference"`'
@@ -129,7 +132,8 @@ def _forward(build: Any, patch: tuple[int, ...], half: bool, channels_last: bool
     for module in network.modules() if channels_last else ():
         if isinstance(module, nn.modules.conv._ConvNd):
             module.to(memory_format=torch.channels_last_3d if len(patch) == 3 else torch.channels_last)  # type: ignore[call-overload]
-    torch.autocast("cpu", enabled=half).__enter__()  # for good, as over all windows of a scan: weights are cast once
+    for context in (torch.autocast("cpu", enabled=half), fixed_weights()):
+        _FOR_GOOD.enter_context(context)  # as over all windows of a scan: weights are cast and folded once
     return partial(torch.no_grad()(network.forward), image)
 
 

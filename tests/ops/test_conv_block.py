@@ -11,7 +11,8 @@ from hypothesis import strategies as st
 from monai.data import MetaTensor
 
 from monai_convformer import ConvFormer
-from monai_convformer.ops import NormAct, convolution, transposed_convolution
+from monai_convformer.networks.blocks import ConvNormAct
+from monai_convformer.ops import NormAct, can_fold, convolution, fixed_weights, transposed_convolution
 from monai_convformer.ops.convolution import cpu, op
 from tests.ops.oracle import assert_close, compare
 
@@ -62,6 +63,23 @@ def test_maps_no_larger_than_the_kernel_get_right_gradients(inputs, shape, kerne
     x, weight = torch.randn(2, *shape, inputs), torch.randn(32, *[kernel] * len(shape), inputs)
     for ours, exact in zip(results(convolution, torch.bfloat16), results(by_torch, torch.float64), strict=True):
         assert (ours - exact).abs().max() < 0.03 * exact.abs().max()
+
+
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 here")
+@pytest.mark.parametrize(
+    ("inputs", "shape", "kernel", "stride"),
+    [(1, (9, 12), (3, 3), (2, 2)), (16, (5, 9, 8), (3, 3, 3), (1, 1, 1)), (16, (1, 9, 8), (1, 3, 3), (1, 2, 1))],
+)
+def test_a_folded_block_is_its_layers_and_follows_their_weights(inputs, shape, kernel, stride):
+    block, x = ConvNormAct(inputs, 16, kernel, stride, "auto").eval(), torch.randn(2, inputs, *shape)
+    for _ in range(2):
+        for values in block.adn.state_dict().values():
+            values.copy_(torch.rand(values.shape) + 0.5)
+        skip = torch.randn_like(block(x))
+        with torch.no_grad(), torch.autocast("cpu"), fixed_weights():
+            assert can_fold(x, block.conv, block.adn.N, "auto")
+            folded = block(x, skip)
+        assert_close(folded, skip + block.adn.A(block.adn.N(block.conv(x))), tolerance=2**-6)
 
 
 def test_a_wrong_number_of_channels_is_refused():

@@ -26,6 +26,7 @@ from monai_convformer.data.steps import listed
 from monai_convformer.data.task import Task
 from monai_convformer.data.transforms import ToScanGridd, on_working_grid
 from monai_convformer.data.window_logits import Logits, WindowLogits
+from monai_convformer.ops import fixed_weights
 from monai_convformer.options import LoadOptions, PixelSpacing
 from monai_convformer.trained.locations import OWN_BUNDLE
 from monai_convformer.trained.model import TrainedModel
@@ -52,7 +53,7 @@ def predict(images: Sequence[Tensor], network: nn.Module, inferer: Callable, amp
     device, plain = next(network.parameters()).device, [image.as_subclass(Tensor) for image in images]
     batch = torch.stack(plain) if len(plain) > 1 else plain[0][None]
     dtype = half_type(network) if amp else None
-    with eval_mode(network) if network.training else torch.no_grad(), autocast(device, dtype):
+    with eval_mode(network) if network.training else torch.no_grad(), autocast(device, dtype), fixed_weights():
         return inferer(batch.to(device), network).float().unbind()
 
 

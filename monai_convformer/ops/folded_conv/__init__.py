@@ -1,0 +1,1 @@
+"""A convolution, its norm and its activation in one call, for predictions."""
