@@ -6,11 +6,12 @@ from typing import Any
 
 from monai import transforms
 
+from monai_convformer.networks.peers import PEERS
 from monai_convformer.trained.locations import stock_config
 from monai_convformer.trained.record import Record
 from monai_convformer.trained.upgrade import FACE
 
-NETWORKS = {"monai_convformer.ConvFormer", "ConvFormer", f"{FACE}.PlannedDynUNet"}
+NETWORKS = {"monai_convformer.ConvFormer", "ConvFormer", *(f"{FACE}.{peer.__name__}" for peer in PEERS)}
 # Transforms of arrays alone. MONAI's others include some that write files or call any function.
 ARRAY_TRANSFORMS = {f"monai.transforms.{kind}.dictionary" for kind in ("intensity", "spatial", "croppad")}
 INERT = re.compile(r"@plan|\$@(plan|options)\.[a-z]\w*|(?![$%@])[^%@]*")

@@ -4,17 +4,19 @@ import torch
 from torch import nn
 
 from monai_convformer.networks import ConvFormer
+from monai_convformer.networks.peers import PEERS
 
 
 def half_type(network: nn.Module) -> torch.dtype | None:
     """bfloat16 where the network's processor has instructions for it, float16 on older NVIDIA cards, or none.
 
-    On a CPU, other networks stay in float32: they lack the guard of our `convolution` for very small maps.
+    On a CPU, users' own networks stay in float32: they lack the guard of our `convolution` for very small maps.
     """
     device = next(network.parameters()).device
     if device.type == "cuda":
         return torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float16
-    return torch.bfloat16 if device.type == "cpu" and isinstance(network, ConvFormer) and cpu_has_bfloat16() else None
+    is_guarded = isinstance(network, (ConvFormer, *PEERS))
+    return torch.bfloat16 if device.type == "cpu" and is_guarded and cpu_has_bfloat16() else None
 
 
 def cpu_has_bfloat16() -> bool:

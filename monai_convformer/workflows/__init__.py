@@ -5,7 +5,7 @@ from monai_convformer.data.components import KeepLargestd
 from monai_convformer.data.patches import Patches, StepBatches
 from monai_convformer.data.scope import RefuseOutOfScoped
 from monai_convformer.data.transforms import LoadScand, NormalizeByRuled, ToScanGridd, ToWorkingGridd
-from monai_convformer.networks.dynunet import PlannedDynUNet
+from monai_convformer.networks.peers import PlannedDynUNet, PlannedSegResNet, PlannedSwinUNETR
 from monai_convformer.options import EvaluateOptions, PredictOptions, TrainOptions, predict_options, train_options
 from monai_convformer.trained.model import TrainedModel, build_network
 from monai_convformer.training import (

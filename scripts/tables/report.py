@@ -40,8 +40,8 @@ def p_value(one: Sample, other: Sample) -> str:
     return p_text(ttest_ind_from_stats(*one, *other, equal_var=False).pvalue)
 
 
-def over_patients(variants: Mapping[str, Sequence[Evaluation]]) -> Comparison:
-    """Each variant's F1 against `full`'s, paired by seed and case. A patient counts once, however many seeds."""
+def over_patients(variants: Mapping[str, Sequence[Evaluation]], scores: Sequence[str] = ("f1",)) -> Comparison:
+    """Each variant's `scores` against `full`'s, paired by seed and case. A patient counts once, however many seeds."""
 
     def joined(seeds: Sequence[Evaluation]) -> Evaluation:
         rows: list[dict[str, Any]] = []
@@ -53,7 +53,7 @@ def over_patients(variants: Mapping[str, Sequence[Evaluation]]) -> Comparison:
             pictures |= {picture_name(name): picture for case, name in names.items() if (picture := one.picture(case))}
         return Evaluation(rows, seeds[0].method, pictures)
 
-    return Comparison({name: joined(variants[name]) for name in dict.fromkeys(["full", *variants])}, ["f1"])
+    return Comparison({name: joined(variants[name]) for name in dict.fromkeys(["full", *variants])}, scores)
 
 
 def print_results(table: int, seeds: Seeds) -> None:

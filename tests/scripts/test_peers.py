@@ -1,15 +1,18 @@
-"""The overlay that runs MONAI's DynUNet through the bundle."""
+"""The overlays that run MONAI's networks through the bundle."""
+
+import copy
 
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai.bundle import run
-from monai.networks.nets import DynUNet
+from monai.networks.nets import DynUNet, SegResNetDS, SwinUNETR
 
 from monai_convformer import load
 from monai_convformer.data.planning.geometry import stages
-from monai_convformer.networks.dynunet import PlannedDynUNet
+from monai_convformer.networks.peers import PlannedDynUNet, PlannedSegResNet, PlannedSwinUNETR
+from monai_convformer.training.loss import scales
 from tests.workflows.support import CONFIGS, call, read, write_dataset, write_task
 
 
@@ -35,3 +38,17 @@ def test_every_planned_patch_fits(patch, thickness, stem_voxels):
     strides, _ = stages(patch, [thickness] + [1] * (len(patch) - 1), stem_voxels)
     with torch.no_grad():
         assert PlannedDynUNet(1, 3, patch, strides)(torch.zeros(2, 1, *patch))[0].shape == (2, 3, *patch)
+
+
+@pytest.mark.parametrize("patch", [(18, 35), (9, 16, 12)])
+@pytest.mark.parametrize(("planned", "stock"), [(PlannedSegResNet, SegResNetDS), (PlannedSwinUNETR, SwinUNETR)])
+def test_the_others_take_any_patch_and_compute_what_monais_layers_do(planned, stock, patch):
+    network, image = planned(len(patch), 1, 3), torch.randn(2, 1, *patch)
+    with torch.no_grad():
+        assert scales(network(image), image)[0].shape == (2, 3, *patch)
+        plain = copy.deepcopy(network.eval())
+        for module in plain.modules():
+            if isinstance(module, torch.nn.Conv2d | torch.nn.Conv3d):
+                module.__class__ = getattr(torch.nn, f"Conv{len(patch)}d")
+        whole = torch.randn(1, 1, *[32] * len(patch))
+        torch.testing.assert_close(network(whole), stock.forward(plain, whole), atol=1e-4, rtol=1e-4)

@@ -1,0 +1,1 @@
+"""Trains several networks through the bundle for the same time, and compares them."""
