@@ -28,7 +28,7 @@ from monai_convformer.data.task import MOST_CLASSES
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import atomic_write, digest
 
-VERSION = "6"  # part of the cache key: raise it when the facts or the readers change
+VERSION = "7"  # part of the cache key: raise it when the facts or the readers change
 SAMPLES = 200_000  # enough voxels for a percentile or a centre
 THIN = {2: 6, 3: 2.5}  # only a structure with runs as short as this can be specks or an outline
 
@@ -49,6 +49,8 @@ class Channel(BaseModel):
     hounsfield: bool
     has_air: bool  # whether it goes down to about -1000
     foreground: tuple[float, float] | None  # nearly all of the labelled voxels' range
+    mean: float
+    spread: float
 
 
 class Rim(BaseModel):
@@ -202,6 +204,8 @@ def _channel(scan: Scan, index: int, foreground: np.ndarray) -> Channel:
         hounsfield=is_hounsfield(own),
         has_air=bool(np.mean((some > -1100) & (some < -900)) > max(0.005, 5 * np.mean((some > 900) & (some < 1100)))),
         foreground=tuple(np.percentile(foreground.astype(float), [0.5, 99.5])) if len(foreground) else None,
+        mean=some.mean(dtype=float),
+        spread=some.std(dtype=float),
     )
 
 

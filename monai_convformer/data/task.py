@@ -54,6 +54,7 @@ class Task(Checked):
     channel_intensity: tuple[ChannelRule, ...] = ()
     window: tuple[float, float] | None
     soft_tissue: bool = False
+    least_contrast: Share = 0
     slice_axis: Literal[0, 1, 2] | None
     spacing: tuple[PositiveFloat, ...] | None
     size: tuple[PositiveInt, PositiveInt] | None

@@ -107,7 +107,7 @@ class NormalizeByRuled(Transform):
 
     def __init__(self, task: Task) -> None:
         self.rules, self.window = task.channel_intensity or (task.intensity,), task.window
-        self.soft_tissue = task.soft_tissue
+        self.soft_tissue, self.least_contrast = task.soft_tissue, task.least_contrast
 
     def __call__(self, data: Mapping[str, Any]) -> Sample:
         image = torch.as_tensor(data["image"]).as_subclass(Tensor)
@@ -122,15 +122,17 @@ class NormalizeByRuled(Transform):
                 return 0.6 * torch.asinh((image.clamp(low, high) - SOFT_TISSUE) / SOFT_TISSUE_SPREAD)
             return (image.clamp(low, high) - (low + high) / 2) / ((high - low) / 4)
         if rule == "photo":
-            return _standardised(image)
+            return _standardised(image, self.least_contrast)
         return torch.cat([_BY_CHANNEL[rule](channel) for channel in image.split(1)])
 
 
-def _standardised(image: Tensor) -> Tensor:
+def _standardised(image: Tensor, least_contrast: float = 0) -> Tensor:
     """Each channel about its own mean, and all by one spread, which keeps the contrast between colours."""
     values = image.numpy()  # numpy's sums do not depend on the number of threads
-    centred = values - values.mean(axis=tuple(range(1, values.ndim)), keepdims=True, dtype=np.float64).astype("f")
-    return torch.from_numpy(centred / np.float32(centred.std(dtype=np.float64) or 1))
+    means = values.mean(axis=tuple(range(1, values.ndim)), keepdims=True, dtype=np.float64)
+    centred = values - means.astype("f")
+    spread = max(centred.std(dtype=np.float64), least_contrast * means.mean())  # or a blank field's noise would fill it
+    return torch.from_numpy(centred / np.float32(spread or 1))
 
 
 def _without_outliers(channel: Tensor) -> Tensor:

@@ -92,4 +92,4 @@ def _padded(x: Tensor, multiple: int) -> Tensor:
 
 
 def _cut(logits: Tensor, image: Tensor, stride: int = 1) -> Tensor:
-    return logits[..., *(slice(-(-side // stride)) for side in image.shape[2:])]
+    return logits[tuple(map(slice, [*logits.shape[:2], *(-(-side // stride) for side in image.shape[2:])]))]

@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 # The task's keys that decide what the network is shown and what its outputs stand for.
 MEANING = (
     *("image_dims", "channels", "channel_names", "intensity", "channel_intensity", "window", "soft_tissue"),
-    *("slice_axis", "spacing", "size", "keep_shape", "scale", "trim", "labels", "pretrained"),
+    *("least_contrast", "slice_axis", "spacing", "size", "keep_shape", "scale", "trim", "labels", "pretrained"),
 )
 SHARED = ("labels", "regions", "image_dims", "channels", "channel_names")  # by an ensemble's members
 

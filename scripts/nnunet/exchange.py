@@ -42,7 +42,9 @@ def restore(task: Task, tested: Sequence[Case], predictions: Path, folder: Path)
     values, load = np.array([*task.labels.values()]), LoadScand(task)
     for number, case in enumerate(tested):
         scan, path = load({"image": case.images})["scan"], predictions / f"Ts{number}{ENDINGS[task.image_dims]}"
-        classes = tifffile.imread(path) if task.image_dims == 2 else np.asarray(nib.Nifti1Image.load(path).dataobj)
+        classes = (
+            tifffile.imread(path) if task.image_dims == 2 else np.asarray(nib.Nifti1Image.from_filename(path).dataobj)
+        )
         write_mask(folder / f"{case.name}_seg{mask_suffix(scan)}", values[classes], scan)
 
 

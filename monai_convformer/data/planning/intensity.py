@@ -18,6 +18,7 @@ RULES = {
     "rgb_to_0_1": "rgb_to_0_1",
     **dict.fromkeys(("zscore", "pet", "pt", "suv"), "zscore"),
 }
+MOST_LEAST_CONTRAST = 0.1  # on a dark ground, the brightness says little of the contrast to expect
 WIDE_WINDOW = 2000  # Hounsfield units: it takes in bone, and leaves soft tissue hardly any contrast
 
 
@@ -36,6 +37,13 @@ def plan_intensity(task: dict[str, Any], facts: Sequence[Facts], listing: Listin
     given = task.get("window")
     window = task["window"] = (given or _ct_window(facts, ct)) if task["intensity"] == "ct" else None
     task.setdefault("soft_tissue", bool(window and not given and window[1] - window[0] >= WIDE_WINDOW))
+
+
+def least_contrast(facts: Sequence[Facts]) -> float:
+    """Half of the lowest that a labelled picture has, as its spread over its brightness. It changes none of those."""
+    pictures = [np.array([(own.mean, own.spread) for own in case.intensities]) for case in facts if case.structures]
+    contrasts = [one[:, 1].mean() / one[:, 0].mean() for one in pictures if one[:, 0].mean() > 0]
+    return round(min(min(contrasts, default=0) / 2, MOST_LEAST_CONTRAST), 3)
 
 
 def _rule(task: dict[str, Any], index: int, facts: Sequence[Facts], modalities: Sequence[str], usual: str) -> str:

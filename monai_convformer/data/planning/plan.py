@@ -11,7 +11,7 @@ from monai_convformer.data.layouts import Listing
 from monai_convformer.data.planning import content, geometry, meaning
 from monai_convformer.data.planning.budget import FEW_CASES, Budget
 from monai_convformer.data.planning.content import most, nearly_all
-from monai_convformer.data.planning.intensity import plan_intensity
+from monai_convformer.data.planning.intensity import least_contrast, plan_intensity
 from monai_convformer.data.planning.recipes import RECIPES
 from monai_convformer.data.planning.screening import stray_values
 from monai_convformer.data.planning.view import plan_view
@@ -75,7 +75,8 @@ def plan(
     mirrors = [axis for axis, stacks in enumerate(np.isin(seen, safe).T) if nearly_all(stacks)]
     varied = VARIED if dims == 3 and len(facts) < FEW_CASES and budget.outlasts_few_cases else {}
     gentle = {"intensity_jitter": 0.1} if task["soft_tissue"] else {}  # Hounsfield units are calibrated
-    defaults = {
+    defaults: dict[str, Any] = {
+        "least_contrast": least_contrast(facts) if task.get("scale") else 0,
         "label_aliases": {},
         "variant": "full",
         "architecture": PRESETS[task["preset"]],

@@ -1,5 +1,6 @@
 """What the network sees of an image: the task's keys for the grid, the patch and the stages."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,7 +37,7 @@ def plan_view(task: Keys, facts: Sequence[Facts], recipe: Recipe, source: str, d
         task["trim"], limit = may_trim, recipe.patch_voxels[3 if slices is None else 2]
         if not task.get("spacing"):
             usual, task["spacing"] = (_spacing(task, seen, recipe, more, fineness) for more in (1, detail))
-            limit *= min(detail, np.prod(usual) / np.prod(task["spacing"]))  # to keep the field of view
+            limit *= min(detail, math.prod(usual) / math.prod(task["spacing"]))  # to keep the field of view
         voxel, extent = task["spacing"], geometry.typical_extent(seen, slices)
         if len(voxel) != len(extent):
             raise UserError(f"{source}: spacing must have {len(extent)} values.")

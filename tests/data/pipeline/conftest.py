@@ -26,7 +26,10 @@ class Make:
             for value, centre in ({1: [0.5] * len(shape)} if centres is None else centres).items()
         }
         usual = {"picture": spacing is None, "oriented": spacing is not None, "blank": False, "frame": 0, "rim": None}
-        usual |= {"intensities": [Channel(hounsfield=hounsfield, has_air=hounsfield, foreground=(100, 300))] * channels}
+        usual |= {
+            "intensities": [Channel(mean=0, spread=1, hounsfield=hounsfield, has_air=hounsfield, foreground=(100, 300))]
+            * channels
+        }
         usual |= {"pixels": "", "sketch": "", "masks": ""}
         return Facts(shape=shape, spacing=spacing or [1, 1], structures=structures, **usual | others)
 

@@ -75,7 +75,7 @@ def test_a_grid_that_loses_small_pieces_is_made_finer(make, tmp_path):
 
 def test_soft_tissue_keeps_its_contrast_in_a_window_that_takes_in_bone(make):
     def task(foreground, **choices):
-        intensities = [Channel(hounsfield=True, has_air=True, foreground=foreground)]
+        intensities = [Channel(mean=0, spread=1, hounsfield=True, has_air=True, foreground=foreground)]
         return make.task([make.facts([4, 4, 4], [1] * 3, intensities=intensities)], **choices)
 
     assert not task((0, 200)).soft_tissue and not task((-100, 1800), window=[-1000, 3000]).soft_tissue

@@ -72,6 +72,14 @@ def test_a_field_of_cells_keeps_its_scale_in_a_crop_and_a_mosaic(make, planned, 
         assert np.mean(make.threshold(sample, sample["image"][0] - 0.5) == other) > 0.98
 
 
+def test_an_empty_field_stays_flat_and_a_full_one_is_standardised(make, planned, tmp_path):
+    task, sample = planned(dots((144, 144), 12, 12))
+    glass = 230 + np.random.default_rng(0).integers(-3, 4, (50, 50))
+    empty = make.preprocessing(task)({"image": make.file(tmp_path / "glass.png", glass.astype(np.uint8))})
+    assert float(sample["image"].std()) == pytest.approx(1, abs=1e-3)
+    assert float(empty["image"].std()) == pytest.approx(glass.std() / (0.1 * glass.mean()), rel=0.01)
+
+
 def test_pictures_are_resized_if_their_structures_grow_with_them(planned):
     cameras = [dots((12 * side, 12 * side), side, side) for side in (16, 24, 40)]
     assert planned(*cameras)[0].size is not None

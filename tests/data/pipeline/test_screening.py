@@ -128,7 +128,7 @@ def test_nested_outlines_are_filled_in_pictures_that_cut_them_and_in_volumes(row
 
 def test_one_implant_does_not_widen_the_window(make):
     facts = [make.facts([40] * 3, [1] * 3, hounsfield=True) for _ in range(5)]
-    facts[0].intensities = [Channel(hounsfield=True, has_air=True, foreground=(-900, 3000))]
+    facts[0].intensities = [Channel(mean=0, spread=1, hounsfield=True, has_air=True, foreground=(-900, 3000))]
     assert make.task(facts).window == (50, 350)
 
 
