@@ -61,12 +61,35 @@ def test_volume_models_segment_a_real_scan(model, image, label, shared):
     assert min(dice(mask == value, truth == value) for value in np.unique(truth)) > 0.8
 
 
+def test_the_nuclei_model_finds_drawn_nuclei_and_none_on_empty_glass():
+    random, nuclei = np.random.default_rng(0), load("nuclei")
+    inside = ((np.indices((240, 240)) % 48 - 24) ** 2).sum(axis=0) < 11**2
+    colours = np.where(inside[..., None], (80, 45, 130), (225, 160, 195)) * random.normal(1, 0.15, (240, 240, 1))
+    assert dice(nuclei(ndimage.gaussian_filter(colours, (1, 1, 0)).clip(0, 255).astype(np.uint8)) > 0, inside) > 0.85
+    assert not load("nuclei", any_scan=True)(random.normal(238, 2, (200, 200, 3)).astype(np.uint8)).any()
+
+
+def test_the_whole_heart_model_segments_a_real_scan(shared):
+    image, label = (min((shared / "data/hvsmr" / part).iterdir()) for part in ("imagesTs", "labelsTs"))
+    mask, truth = load("whole-heart")(image), nib.load(label).get_fdata()
+    assert dice(mask > 0, truth > 0) > 0.85
+    assert dice(mask == 5, truth == 5) > 0.7  # the aorta
+
+
+def test_the_head_and_neck_model_finds_a_real_mandible(shared):
+    label = min((shared / "data/openkbp/test").glob("*/segmentations/Mandible.nii.gz"))
+    model = load("head-neck")
+    mask = model(label.parents[1] / "ct.nii.gz")
+    assert dice(mask == model.task.labels["Mandible"], nib.load(label).get_fdata() > 0) > 0.7
+
+
 def test_every_model_loads_strictly_and_is_small():
-    assert list(shipped_models()) == ["acdc", "busi", "hippocampus", "isic2017"]
+    assert list(shipped_models()) == ["acdc", "busi", "head-neck", "hippocampus", "isic2017", "nuclei", "whole-heart"]
     for folder in shipped_models().values():
         assert load(folder).task.name == folder.name
         assert (folder / "models/model.pt").stat().st_size < 25e6
     assert (ROOT / "models/model.pt").stat().st_size < 10e6
+    assert sum(path.stat().st_size for path in (ROOT / "models").rglob("model.pt")) < 75e6  # a wheel stays under 80 MB
 
 
 def test_the_root_is_the_default_models_bundle():
