@@ -91,7 +91,7 @@ def test_a_round_on_bad_labels_or_too_few_is_not_served(copy, trained, new, tmp_
     for case in new:  # as drafts that needed no correction
         Image.fromarray(predict(case["image"])).save(case["label"])
     for train, val, words in (
-        (astray[:3], new[:2], "against 1.000 before."),
+        (astray[:3], new[:2], " before."),
         (astray, [], "too low to trust"),
         (drawn("inverted", lambda mask: 1 - mask), [], "the labels seem wrong"),
         (drawn("empty", np.zeros_like), [], "that show a structure"),

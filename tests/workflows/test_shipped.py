@@ -73,7 +73,7 @@ def test_the_whole_heart_model_segments_a_real_scan(shared):
     image, label = (min((shared / "data/hvsmr" / part).iterdir()) for part in ("imagesTs", "labelsTs"))
     mask, truth = load("whole-heart")(image), nib.load(label).get_fdata()
     assert dice(mask > 0, truth > 0) > 0.85
-    assert dice(mask == 5, truth == 5) > 0.7  # the aorta
+    assert min(dice(mask == ventricle, truth == ventricle) for ventricle in (1, 2)) > 0.8
 
 
 def test_the_head_and_neck_model_finds_a_real_mandible(shared):

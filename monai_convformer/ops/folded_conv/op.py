@@ -33,6 +33,7 @@ def can_fold(x: Tensor, conv: Any, norm: nn.Module, backend: str) -> bool:
         and torch.is_autocast_enabled("cpu")
         and torch.get_autocast_dtype("cpu") == torch.bfloat16
         and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        and getattr(norm, "running_var", None) is not None
         and not (norm.training or torch.is_grad_enabled())
         and type(x) is Tensor
         and (x.dim() == 4 or conv.in_channels <= MOST_INPUTS)
