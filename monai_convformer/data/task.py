@@ -193,8 +193,10 @@ def read_choices(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path}: a task file must hold one JSON object.")
     check_format(content.get("format_version"), FORMAT_VERSION, path)
-    if isinstance(labels := content.get("labels"), dict) and 0 not in labels.values() and "background" not in labels:
-        content["labels"] = {"background": 0} | labels
+    if isinstance(labels := content.get("labels"), dict):  # a tool may have sorted the keys
+        zero = next((name for name, value in labels.items() if value == 0), "background")
+        first = "background" if "background" in labels and zero != next(iter(labels)) else zero
+        content["labels"] = {first: 0} | labels
     return checked(_PartialTask, content, f"{path}: ").model_dump(exclude_unset=True)
 
 

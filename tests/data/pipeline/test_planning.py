@@ -181,7 +181,6 @@ def test_the_window_goes_with_the_ct_rule(edited):
         ({"mirror_axes": [2]}, "mirror_axes must be below 2"),
         ({"intensity": "ct", "window": [200, -100]}, "low, high"),
         ({"labels": {"a": 1, "b": 1}}, "their own value"),
-        ({"labels": {"a": 1, "background": 0}}, "start with the background"),
         ({"label_aliases": {"7": 8}}, "label_aliases"),
         ({"image_dims": 2}, "holds no 2D images"),
         ({"format_version": 2}, "Upgrade"),
@@ -208,3 +207,18 @@ def test_a_task_saved_on_windows_is_read(tmp_path, encoding):
 def test_the_manual_lists_every_key(edited):
     manual = (CONFIGS.parent / "docs/planning.md").read_text(encoding="utf-8")
     assert not [key for key in edited().model_dump() if f"`{key}`" not in manual]
+
+
+@pytest.mark.parametrize(
+    ("given", "read"),
+    [
+        ({"a": 1, "background": 0}, {"background": 0, "a": 1}),
+        ({"a": 1, "none": 0}, {"none": 0, "a": 1}),
+        ({"a": 1}, {"background": 0, "a": 1}),
+        ({"b": 1, "a": 0, "background": 255}, {"background": 255, "b": 1, "a": 0}),
+        ({"a": 0, "background": 255}, {"a": 0, "background": 255}),
+    ],
+)
+def test_the_background_may_stand_anywhere_among_the_labels(given, read, tmp_path):
+    write_json(tmp_path / "task.json", {"labels": given})
+    assert [*read_choices(tmp_path / "task.json")["labels"].items()] == [*read.items()]
