@@ -11,6 +11,14 @@ from torch.utils.checkpoint import checkpoint
 from monai_convformer.ops import NormAct, can_fold, convolution, depthwise_conv, folded_conv
 
 
+def use_channels_last(network: nn.Module, dims: int) -> None:
+    """Channels-last weights make every feature map channels-last, which is also the layout of tokens."""
+    layout = torch.channels_last if dims == 2 else torch.channels_last_3d
+    for module in network.modules():
+        if isinstance(module, nn.modules.conv._ConvNd):
+            module.to(memory_format=layout)  # type: ignore[call-overload]
+
+
 class Recomputable(nn.Module):
     """A module that, with `checkpointing` set, computes its activations again in the backward pass."""
 

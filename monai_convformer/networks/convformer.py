@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
 from monai.utils import ensure_tuple_rep, look_up_option
 from torch import Tensor, nn
 
-from monai_convformer.networks.blocks import ConvNormAct, Recomputable
+from monai_convformer.networks.blocks import ConvNormAct, Recomputable, use_channels_last
 from monai_convformer.networks.decoder import Decoder
 from monai_convformer.networks.encoder import HybridStem, MultiScaleEncoder
 from monai_convformer.networks.presets import PRESETS, VARIANTS, changed
@@ -79,13 +78,10 @@ class ConvFormer(nn.Module):
         self.decoder = Decoder(out_channels, size.widths, kernel, stride, size.decoder_blocks, backend)
         self.pretrained = PretrainedEncoder(in_channels, size.widths[1:], **pretrained) if pretrained else None
 
-        # Channels-last weights make every feature map channels-last, which is also the layout of tokens.
-        layout = torch.channels_last if spatial_dims == 2 else torch.channels_last_3d
+        use_channels_last(self, spatial_dims)
         for module in self.modules():
             if isinstance(module, Recomputable):
                 module.checkpointing = checkpointing
-            if isinstance(module, nn.modules.conv._ConvNd):
-                module.to(memory_format=layout)  # type: ignore[call-overload]
 
     def forward(self, image: Tensor) -> Tensor | list[Tensor]:
         """(B, in_channels, *shape) to logits (B, out_channels, *shape)."""

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from monai.networks.nets import DynUNet, SegResNetDS, SwinUNETR
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from monai_convformer.networks.blocks import use_channels_last
 from monai_convformer.ops.convolution.reference import reference
 
 WIDTHS = {2: (16, 32, 64, 128, 192), 3: (16, 32, 64, 128)}  # about 1.5M parameters in each
@@ -80,9 +80,8 @@ class _Conv3d(nn.Conv3d):
 
 def _make_quick(network: nn.Module, dims: int) -> None:
     """Channels go last, and padded convolutions get our reference's guard for very small maps."""
+    use_channels_last(network, dims)
     for module in network.modules():
-        if isinstance(module, nn.modules.conv._ConvNd):
-            module.to(memory_format=torch.channels_last if dims == 2 else torch.channels_last_3d)  # type: ignore[call-overload]
         if isinstance(module, nn.Conv2d | nn.Conv3d) and any(module.padding):
             module.__class__ = _Conv2d if dims == 2 else _Conv3d
 

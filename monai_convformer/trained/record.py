@@ -139,3 +139,7 @@ def read_record(bundle: Path) -> Record:
     if isinstance(content, dict):
         check_format(content.get("format_version"), FORMAT_VERSION, bundle / RECORD)
     return checked(Record, content, f"{bundle / RECORD}: ")
+
+
+def is_finished(folder: Path) -> bool:
+    return (folder / RECORD).is_file() and read_record(folder).progress.finished

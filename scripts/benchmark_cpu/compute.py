@@ -17,6 +17,7 @@ from monai_convformer import ConvFormer
 from monai_convformer.data.patches import MARGIN
 from monai_convformer.data.planning.recipes import RECIPES
 from monai_convformer.networks import PRESETS
+from monai_convformer.networks.blocks import use_channels_last
 from monai_convformer.ops import deformable_attention, fixed_weights
 from monai_convformer.ops.runtime.dispatch import DEFAULTS
 from monai_convformer.training import (
@@ -129,9 +130,8 @@ def _precisions() -> list[bool]:
 
 def _forward(build: Any, patch: tuple[int, ...], half: bool, channels_last: bool = False) -> Work:
     network, image = build().eval(), torch.randn(1, 1, *patch)
-    for module in network.modules() if channels_last else ():
-        if isinstance(module, nn.modules.conv._ConvNd):
-            module.to(memory_format=torch.channels_last_3d if len(patch) == 3 else torch.channels_last)  # type: ignore[call-overload]
+    if channels_last:
+        use_channels_last(network, len(patch))
     for context in (torch.autocast("cpu", enabled=half), fixed_weights()):
         _FOR_GOOD.enter_context(context)  # as over all windows of a scan: weights are cast and folded once
     return partial(torch.no_grad()(network.forward), image)

@@ -9,8 +9,8 @@ from monai_convformer.commands.crossval.folds import EVALUATION, CrossValidation
 from monai_convformer.networks import VARIANTS
 from monai_convformer.options import CrossvalOptions
 from monai_convformer.reports.evaluation import Evaluation
-from monai_convformer.trained.locations import RECORD, stock_config
-from monai_convformer.trained.record import read_record
+from monai_convformer.trained.locations import stock_config
+from monai_convformer.trained.record import is_finished, read_record
 from monai_convformer.utils.storage import write_json
 from monai_convformer.utils.validation import checked
 
@@ -48,7 +48,6 @@ def _variant(network: str) -> dict[str, str]:
 
 
 def _train(network: str, options: dict[str, Any]) -> None:
-    folder = options["output_dir"]
-    if not ((folder / RECORD).is_file() and read_record(folder).progress.finished):
+    if not is_finished(options["output_dir"]):
         train(**options, **({} if network in VARIANTS else stock_config(network)))
         gc.collect()

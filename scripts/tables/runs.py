@@ -11,7 +11,7 @@ from monai.bundle import ConfigParser, run
 from monai_convformer.data.task import read_task
 from monai_convformer.reports.evaluation import METRICS
 from monai_convformer.trained.locations import OWN_BUNDLE, RECORD, TASK, WEIGHTS
-from monai_convformer.trained.record import read_record
+from monai_convformer.trained.record import is_finished, read_record
 from monai_convformer.trained.upgrade import RECIPE
 from monai_convformer.training import DeepDiceCELoss, TrainingStep, make_optimizer
 from monai_convformer.utils.errors import UserError
@@ -42,7 +42,7 @@ class Trial:
 
     def scores(self) -> dict[str, Any]:
         """The run's metrics.json, after whatever training and scoring is still to do."""
-        if not (self._started and read_record(self.folder).progress.finished):
+        if not is_finished(self.folder):
             run(config_file=str(TRAIN), output_dir=self.folder, resume=True, **self.typed)
             torch.compiler.reset()  # or its limit on recompiling would be reached after a few runs
             gc.collect()

@@ -15,7 +15,7 @@ from monai_convformer.options import CrossvalOptions, ScoringOptions, TrainOptio
 from monai_convformer.trained.locations import RECORD
 from monai_convformer.trained.members import list_members
 from monai_convformer.trained.model import TrainedModel
-from monai_convformer.trained.record import alias, read_record
+from monai_convformer.trained.record import alias, is_finished
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import check_format, digest, read_json, to_json, write_json
 from monai_convformer.utils.validation import Checked, checked
@@ -80,8 +80,7 @@ class CrossValidation:
             list_members(self.folder, [run.name for run in self.runs.values()])
 
     def unfinished(self) -> list[int]:
-        done = {run for run in self.runs.values() if (run / RECORD).is_file() and read_record(run).progress.finished}
-        return [number for number, run in self.runs.items() if run not in done]
+        return [number for number, run in self.runs.items() if not is_finished(run)]
 
     def train_options(self, number: int, task_file: Path) -> dict[str, Any]:
         """Those of `train` for one fold, other than the device."""
