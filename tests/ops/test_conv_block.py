@@ -53,16 +53,17 @@ def test_other_convolutions_are_torchs(width, kernel, stride):
 )
 def test_maps_no_larger_than_the_kernel_get_right_gradients(inputs, shape, kernel, stride):
     def results(convolve, dtype):
-        parts = [part.to(dtype).movedim(-1, 1).requires_grad_() for part in (x, weight)]
+        parts = [part.bfloat16().to(dtype).movedim(-1, 1).requires_grad_() for part in (x, weight)]
         out = convolve(*parts, [stride] * len(shape))
-        return out, *torch.autograd.grad(out.square().sum(), parts)
+        grad = torch.randn(out.shape, generator=torch.Generator().manual_seed(1)).bfloat16().to(dtype)
+        return out, *torch.autograd.grad(out, parts, grad)
 
     def by_torch(x, weight, strides):
         return getattr(torch, f"conv{len(shape)}d")(x, weight, None, strides, kernel // 2)
 
     x, weight = torch.randn(2, *shape, inputs), torch.randn(32, *[kernel] * len(shape), inputs)
     for ours, exact in zip(results(convolution, torch.bfloat16), results(by_torch, torch.float64), strict=True):
-        assert (ours - exact).abs().max() < 0.03 * exact.abs().max()
+        assert_close(ours, exact, tolerance=2**-7)
 
 
 @pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="oneDNN has no bfloat16 here")

@@ -87,17 +87,17 @@ def test_a_round_on_bad_labels_or_too_few_is_not_served(copy, trained, new, tmp_
         return changed(write_dataset(tmp_path / name, names="abcde", values=(1,), seed=2), "label", draw)
 
     astray = drawn("astray", lambda mask: np.roll(mask, 16, axis=(0, 1)))
-    predict = load(copy, "cpu")
+    predict = load(copy, "cpu", amp=False)  # in bfloat16, a round can round a draft's pixel the other way
     for case in new:  # as drafts that needed no correction
         Image.fromarray(predict(case["image"])).save(case["label"])
     for train, val, words in (
-        (astray[:3], new[:2], " before."),
+        (astray[:3], new[:2], "against 1.000 before."),
         (astray, [], "too low to trust"),
         (drawn("inverted", lambda mask: 1 - mask), [], "the labels seem wrong"),
         (drawn("empty", np.zeros_like), [], "that show a structure"),
         (new[:1], new[1:2], "checking it takes 2"),
     ):
-        stats = fine_tune(copy, train, val, iterations=8)
+        stats = fine_tune(copy, train, val, iterations=8, amp=False)
         assert (stats["served"], words in stats["decision"]) == (False, True), stats["decision"]
         assert stats["dice_before"] in (None, stats["best_metric"])
     assert without_rounds(copy) == contents(trained)
