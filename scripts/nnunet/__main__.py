@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -25,6 +26,7 @@ from scripts.settings import keep_settings
 
 PEER = Path(__file__).with_name("peer.py")
 OURS, MIRRORED = "ConvFormer", {"nnU-Net": True, "nnU-Net, unmirrored": False}
+KEEP_FREED_MEMORY = {"MALLOC_TRIM_THRESHOLD_": str(2**31 - 1), "MALLOC_MMAP_MAX_": "0"}  # as our commands do
 
 
 class Contest:
@@ -67,7 +69,8 @@ class Contest:
         return seconds
 
     def _peer(self, work: str, **settings: Any) -> float:
-        return _run(self.given.python, PEER, work, self.theirs, self.options.device, json.dumps(settings))
+        command = self.given.python, PEER, work, self.theirs, self.options.device, json.dumps(settings)
+        return _run(*command, **KEEP_FREED_MEMORY)
 
     def _convformer(self, *arguments: object) -> float:
         return _run(sys.executable, "-m", "monai_convformer", *arguments, "--device", self.options.device)
@@ -105,9 +108,9 @@ def _checked(plan: Study) -> Study:
     return plan
 
 
-def _run(*command: object) -> float:
+def _run(*command: object, **environment: str) -> float:
     start = time.perf_counter()
-    if subprocess.run([*map(str, command)], stdout=sys.__stderr__).returncode:
+    if subprocess.run([*map(str, command)], stdout=sys.__stderr__, env=os.environ | environment).returncode:
         raise UserError(f"{' '.join(map(str, command[:4]))} failed. Its own message is above.")
     return time.perf_counter() - start
 

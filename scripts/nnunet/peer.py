@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import time
 from importlib.metadata import version
@@ -30,10 +31,10 @@ def train(root: Path, device: torch.device, minutes: float, least_steps: int, me
     if device.type == "cpu":  # workers for augmentation would only take cores from the network
         os.environ.setdefault("nnUNet_n_proc_DA", "0")
 
-    def trainer_for(target: float) -> Any:
+    def trainer_for(target: float, epochs: int = 1) -> Any:
         with patch.dict(os.environ, nnUNet_n_proc_DA="1"):  # the planner takes this for a number of threads
             planning.plan_experiment_dataset(DATASET, gpu_memory_target_in_gb=target)  # the spacing stays as it is
-        return _trainer(configuration, device)
+        return _trainer(configuration, device, epochs)
 
     steps: dict[float, float] = {}
     for target in [memory] if memory else MEMORY_TARGETS:
@@ -42,9 +43,9 @@ def train(root: Path, device: torch.device, minutes: float, least_steps: int, me
             break
         steps[target] = max(affordable, least_steps)
 
-    trainer = trainer_for(max(steps))
-    trainer.num_iterations_per_epoch = min(EPOCH, least_steps)
-    trainer.num_epochs = int(-(-steps[max(steps)] // trainer.num_iterations_per_epoch))
+    epoch = min(EPOCH, least_steps)
+    trainer = trainer_for(max(steps), math.ceil(steps[max(steps)] / epoch))
+    trainer.num_iterations_per_epoch = epoch
     trainer.num_val_iterations_per_epoch = 1  # all cases are learned, so its validation only feeds the log
     start = time.perf_counter()
     trainer.run_training()
@@ -55,6 +56,7 @@ def train(root: Path, device: torch.device, minutes: float, least_steps: int, me
         "patch": trainer.configuration_manager.patch_size,
         "batch": trainer.batch_size,
         "steps": trainer.num_epochs * trainer.num_iterations_per_epoch,
+        "last_rate": trainer.optimizer.param_groups[0]["lr"] / trainer.initial_lr,
         "minutes": (time.perf_counter() - start) / 60,
     }
     (root / "training.json").write_text(json.dumps(facts))
@@ -77,10 +79,11 @@ def _configuration(root: Path) -> str:
     return "2d" if json.loads(description.read_text())["file_ending"] == ".tif" else "3d_fullres"
 
 
-def _trainer(configuration: str, device: torch.device) -> Any:
+def _trainer(configuration: str, device: torch.device, epochs: int) -> Any:
     from nnunetv2.run.run_training import get_trainer_from_args
 
     trainer = get_trainer_from_args(str(DATASET), configuration, "all", device=device)
+    trainer.num_epochs = epochs  # before the schedule is made, or its rate would fall as if over 1,000
     trainer.initialize()
     _speed_up(trainer.network, device)
     return trainer

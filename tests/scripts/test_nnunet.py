@@ -62,5 +62,6 @@ def test_it_needs_a_test_split(tmp_path):
 @pytest.mark.parametrize("shape", [(40, 32), (20, 18, 16)])
 def test_the_real_nnunet_learns_from_the_export(tmp_path, shape):
     options = {"dataset_dir": dataset(tmp_path / "data", shape, (255,)), "output_dir": tmp_path / "out"}
-    command.main(flags(options | {"python": os.environ["NNUNET_PYTHON"], "minutes": 0.1, "steps": 60, "memory_gb": 1}))
+    command.main(flags(options | {"python": os.environ["NNUNET_PYTHON"], "minutes": 0.1, "steps": 101, "memory_gb": 1}))
+    assert read(tmp_path / "out/nnunet/training.json")["last_rate"] < 0.6, "its schedule must run to its end"
     assert read(tmp_path / "out/scores/nnU-Net/metrics.json")["mean"]["dice"] > 0.8
