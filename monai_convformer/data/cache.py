@@ -18,6 +18,7 @@ from monai.transforms import Compose, RandomizableTrait
 from monai.utils import ensure_tuple
 
 from monai_convformer.data.files import content_digest
+from monai_convformer.data.files.frame_links import remove_links
 from monai_convformer.data.files.values import count_values
 from monai_convformer.data.label_space import UNLABELLED
 from monai_convformer.data.parallel import map_cases
@@ -45,13 +46,14 @@ def cache_folder(chosen: Path | None) -> Path:
 
 def trim_cache(folder: Path, most_bytes: float, in_use_since: float) -> int:
     """Remove what was long unused and, above `most_bytes`, what was used longest ago. Returns the size that is left."""
+    remove_links(folder, stale := in_use_since - UNUSED_DAYS * 86400)
     entries = []
     for path in folder.iterdir():
         with suppress(OSError):  # another run may be trimming too
             entries += [(path.stat().st_mtime, path.stat().st_size, path)] * bool(ENTRY.fullmatch(path.name))
     total = sum(size for _, size, _ in entries)
     for used, size, path in sorted(entries):
-        if used < in_use_since - UNUSED_DAYS * 86400 or (total > most_bytes and used < in_use_since):
+        if used < stale or (total > most_bytes and used < in_use_since):
             with suppress(OSError):
                 path.unlink()
                 total -= size

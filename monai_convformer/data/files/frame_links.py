@@ -4,8 +4,10 @@ A link's content is unique to its scan's content and its frame, which is all tha
 """
 
 import json
+import shutil
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
@@ -24,9 +26,17 @@ def link_frames(source: Path, content: str, frames: Sequence[int], cache: Path) 
     """A link to each of these `frames` of `source`, whose digest is `content`. Links keep its stem."""
     index = json.dumps([str(source.absolute()), [*frames]])
     folder = cache / "frames" / digest(index, content)
-    _keep(folder / INDEX, index)
+    _keep(folder / INDEX, index).touch()  # which marks it as used
     stem = split_suffix(source.name)[0] or "scan"
     return [_keep(folder / f"frame {frame}" / stem, f"{frame} {content}") for frame in frames]
+
+
+def remove_links(cache: Path, unused_since: float) -> None:
+    """They are small, but hold the paths of patients' files."""
+    for index in [*cache.glob(f"frames/*/{INDEX}")]:
+        with suppress(OSError):  # another run may be removing them too
+            if index.stat().st_mtime < unused_since:
+                shutil.rmtree(index.parent)
 
 
 def is_frame_link(path: Path) -> bool:

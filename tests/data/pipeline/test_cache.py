@@ -11,6 +11,7 @@ import torch
 from monai.transforms import Compose, Lambdad
 
 from monai_convformer.data.cache import CachedCases, cache_folder, trim_cache
+from monai_convformer.data.files.frame_links import link_frames
 from monai_convformer.data.layouts import Case
 from monai_convformer.data.patches import Patches, StepBatches
 from monai_convformer.data.survey import survey
@@ -117,6 +118,18 @@ def test_the_cache_keeps_what_is_in_use_and_users_files_and_otherwise_its_limit(
     trim_cache(folder, size - 1, now)
     assert entries() == {old, in_use, "mine"}
     assert trim_cache(folder, 0, now) == (folder / f"{in_use}.case").stat().st_size
+
+
+def test_links_to_frames_go_once_they_are_long_unused(tmp_path):
+    def link(name):
+        return link_frames(tmp_path / name, name, [0], tmp_path)[0]
+
+    unused, used = link("a.nii"), link("b.nii")
+    for path in tmp_path.rglob("*"):
+        os.utime(path, (0, 0))
+    link("b.nii")
+    trim_cache(tmp_path, 0, time.time())
+    assert used.is_file() and not unused.parents[1].exists()
 
 
 def test_a_cache_that_cannot_be_written_is_explained(tmp_path):
