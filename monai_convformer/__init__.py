@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from monai_convformer.networks import ConvFormer
     from monai_convformer.workflows import Predictor
 
-__version__ = "0.4.0"
+__version__ = "0.4.1"
 __all__ = ["ConvFormer", "UserError", "compare", "crossval", "evaluate", "load", "predict", "train"]
 
 

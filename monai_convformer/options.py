@@ -6,7 +6,7 @@ Nothing here imports torch before a value is checked, so that `--help` answers a
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, get_args, get_origin
+from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -26,6 +26,7 @@ MODEL = "a run's folder, a shipped model such as isic2017 or acdc, an archive, o
 DATASET = "a folder of images and masks, a datalist or a CSV"
 INPUT = "files, DICOM series, folders of them, or a CSV file or datalist"
 PIXEL_SPACING = "of pictures, in mm: one number, or those between rows and between columns; by default the task's"
+BASELINES = ("dynunet", "segresnet", "swinunetr")  # each has a config of its name
 MIRROR = "also predict the mirror images, on the axes that training mirrored; slower"
 NO_ENCODER = Path("none")
 
@@ -169,6 +170,9 @@ class TrainOptions(PrecisionOptions, PlanOptions):
     output_dir: Location | None = option("the bundle to write; by default a new folder under runs/")
     resume: bool = option("go on with the run in --output_dir", False)
     finetune: Location | None = option("a run's folder or a shipped model to start from")
+    baseline: Literal[*BASELINES] | None = option(  # type: ignore[valid-type]
+        f"one of MONAI's networks in ConvFormer's place: {', '.join(BASELINES)}"
+    )
     compile: bool | None = option("use torch.compile; by default for long runs on a GPU")
     checkpointing: bool = option("use less memory and more time", False)
     cache_gb: Annotated[NonNegativeFloat, Number] = option("above this, the least used of the cache goes", 20)

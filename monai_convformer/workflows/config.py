@@ -148,6 +148,13 @@ class Config:
             self._swap_network(self._own_model().record.config.get("network_def", self._stock()["network_def"]))
         if is_round:
             self.parser.update(round_overrides(self.parser))
+        elif options.baseline:
+            self._take_baseline(stock_config(options.baseline)["network_def"], options.variant)
+
+    def _take_baseline(self, network_def: dict[str, Any], variant: str | None) -> None:
+        if variant or self.parser["network_def"] not in (network_def, self._stock()["network_def"]):
+            raise UserError("--baseline replaces the whole network, so leave out --variant and any other network_def.")
+        self.parser["network_def"] = network_def
 
     def _adopt(self, model: TrainedModel, network_def: dict[str, Any] | None = None) -> None:
         """Take the network and the preprocessing that `model` was trained with. Overrides of the network stay."""

@@ -32,6 +32,7 @@ from monai_convformer.workflows.encoder import plan_encoder
 logger = logging.getLogger(__name__)
 
 TASK_OF_LAYOUT = {"mmwhs": "mmwhs", "mmwhs-mr": "mmwhs-mr", "isic": "isic2017", "busi": "ultrasound"}
+PHANTOM_MINUTES = 1.5
 VALIDATION_FRACTION = 0.15
 
 
@@ -117,7 +118,7 @@ def study(
         refuse(problems)
     inherited = base.task.model_dump(include={"preset", "variant", "architecture"}) if base else {}
     choices = {**({} if options.task else layout_choices(listing)), **inherited, **fixed}
-    budget = Budget(options.device, options.iterations, options.minutes)
+    budget = budget_of(options, choices.get("iterations"))
     preset, fraction = budget.preset if options.dataset_dir else "tiny", _validation_fraction(listing, budget)
     choices = {"name": "planned", "preset": preset, "validation_fraction": fraction, **choices}
 
@@ -160,6 +161,13 @@ def study(
     task, ceiling = fine_enough(planned, split.train)
     grid = f"the data's own is {own_grid(task, known)}; on the one below, the true labels would score {ceiling}"
     return Study(task, split, facts, ties, grid)
+
+
+def budget_of(options: PlanOptions, task_steps: int | None) -> Budget:
+    """The options' or, without one, the phantom's or the task's."""
+    if options.iterations or options.minutes:
+        return Budget(options.device, options.iterations, options.minutes)
+    return Budget(options.device, task_steps) if options.dataset_dir else Budget(options.device, None, PHANTOM_MINUTES)
 
 
 def _validation_fraction(listing: Listing, budget: Budget) -> float:

@@ -11,7 +11,7 @@ from tests.workflows.support import flags, read, write_dataset, write_task
 
 
 @pytest.mark.parametrize(("network", "more"), [("segresnet", {"folds": 2}), ("swinunetr", {})])
-def test_each_network_is_trained_once_and_scored_on_the_same_cases(network, more, tmp_path, capsys, monkeypatch):
+def test_each_network_is_trained_once_and_scored_on_the_same_cases(network, more, tmp_path, capsys):
     options = {"dataset_dir": write_dataset(tmp_path / "boxes", 4), "task": write_task(tmp_path / "task.json"), **more}
     options |= {"output_dir": tmp_path / "out", "networks": network, "minutes": 0.002}
     main(flags(options))
@@ -24,9 +24,10 @@ def test_each_network_is_trained_once_and_scored_on_the_same_cases(network, more
         row = next(line for line in printed.splitlines() if line.startswith(f"| `{name}`"))
         assert row.split(" | ")[3] == f"{metrics['mean']['dice']:.3f}"
 
-    monkeypatch.setattr(runs, "train", None)
+    saved = {path: path.stat().st_mtime_ns for path in (tmp_path / "out").rglob("model.pt")}
     main(flags(options))
     assert capsys.readouterr().out == printed
+    assert saved and saved == {path: path.stat().st_mtime_ns for path in saved}
     with pytest.raises(UserError, match=r"other settings \(minutes\)"):
         main(flags(options | {"minutes": 1}))
 

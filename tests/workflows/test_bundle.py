@@ -116,6 +116,15 @@ def test_another_network_trains_and_predicts(train, dataset, tmp_path):
     assert isinstance(load(folder).network, DynUNet)
 
 
+def test_a_baseline_is_the_network_of_its_overlay_and_no_other(train, refused, tmp_path):
+    folder = train(tmp_path / "run", baseline="dynunet", iterations=2)
+    assert isinstance(load(folder).network, DynUNet)
+    assert "another network_def" in refused(folder, baseline="segresnet", iterations=2, resume=True)
+    assert "--baseline" in refused(tmp_path / "a", baseline="unet")
+    for other in ({"variant": "no_epe"}, {"network_def#dropout": 0.5}):
+        assert "replaces the whole network" in refused(tmp_path / "a", baseline="dynunet", **other)
+
+
 def test_other_preprocessing_follows_the_model_everywhere(train, dataset, tmp_path):
     steps = read(CONFIGS / "train.json")["preprocessing"]["transforms"]
     negate = {"_target_": "ScaleIntensityd", "keys": "image", "minv": None, "maxv": None, "factor": -2}

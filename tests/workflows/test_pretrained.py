@@ -19,10 +19,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from monai_convformer import crossval, load
+from monai_convformer.commands.crossval.folds import CrossValidation
 from monai_convformer.commands.package import package
 from monai_convformer.data.planning.encoder import DEFAULT
 from monai_convformer.data.task import read_task
 from monai_convformer.networks import VisionTransformer
+from monai_convformer.options import CrossvalOptions
 from monai_convformer.trained import encoders, published
 from monai_convformer.trained.encoders import Unavailable, encoder_folder, find_encoder
 from monai_convformer.workflows import train_options
@@ -341,3 +343,8 @@ def test_it_exports(run, tmp_path, monkeypatch):
     with torch.no_grad():
         torch.testing.assert_close(torch.from_numpy(logits), network(image), rtol=1e-3, atol=1e-3)
         torch.testing.assert_close(torch.jit.load(tmp_path / "model.ts")(other), network(other), rtol=1e-3, atol=1e-3)
+
+
+def test_the_folds_of_a_baseline_are_planned_without_an_encoder(dataset, tmp_path):
+    options = CrossvalOptions(dataset_dir=dataset, output_dir=tmp_path / "study", device="cpu", baseline="dynunet")
+    assert planned(dataset).pretrained and CrossValidation(options).setup.task.pretrained is None

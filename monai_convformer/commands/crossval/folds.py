@@ -62,6 +62,7 @@ class CrossValidation:
 
         # Keeping the best weights would let a fold's own held-out cases choose them.
         fixed = before.task.model_dump() if before else typed_choices(options) | {"keep": "last"}
+        fixed = {"pretrained": None} | fixed if options.baseline else fixed
         seed, first = settings.get("seed", 0), options.model_copy(update={"fold": min(self.runs)})
         found = study(first, seed, fixed, base=self.base, folds=len(self.runs))
         if before and found.task.pretrained != before.task.pretrained:

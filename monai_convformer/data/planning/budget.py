@@ -17,7 +17,7 @@ SMALL_FROM = 150_000  # of those steps buy `small` about 10,000 of its own
 
 @dataclass(frozen=True)
 class Budget:
-    """Neither `iterations` nor `minutes` means the preset's own steps."""
+    """Neither `iterations` nor `minutes` means the preset's own steps, which are enough to converge."""
 
     device: torch.device
     iterations: int | None = None
@@ -49,4 +49,6 @@ class Budget:
     @property
     def outlasts_few_cases(self) -> bool:
         """Whether the run is long enough to learn all that fewer than `FEW_CASES` can teach."""
+        if not (self.iterations or self.minutes):
+            return True
         return self.steps >= ENOUGH_STEPS or (self.device.type != "cpu" and (self.minutes or 0) >= 3)

@@ -45,7 +45,10 @@ LEARNING_RATE_SHARE = 0.1  # of the task's, so that a few new cases do not wipe 
 MOST_IN_BATCH = 4
 CASES_PER_STEP = 8  # of an epoch: more steps on a few cases gained nothing
 CASES_FOR_HALF = 8  # with so many to learn from, the model goes half of the way to the trained weights
-FOR_NEW_RUNS = ("dataset_dir", "output_dir", "task", "preset", "variant", "pretrained", "fold", "finetune", "resume")
+FOR_NEW_RUNS = (
+    *("dataset_dir", "output_dir", "fold", "finetune", "resume"),
+    *("task", "preset", "variant", "baseline", "pretrained"),
+)
 
 Handed = Sequence[Mapping[str, Path]]
 

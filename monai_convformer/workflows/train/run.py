@@ -48,12 +48,19 @@ from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import PARTIAL, SETTLED_SECONDS, digest, write_json
 from monai_convformer.utils.validation import checked
 from monai_convformer.workflows.config import Config
-from monai_convformer.workflows.dataset import Study, as_data, list_dataset, resumed_study, study, typed_choices
+from monai_convformer.workflows.dataset import (
+    Study,
+    as_data,
+    budget_of,
+    list_dataset,
+    resumed_study,
+    study,
+    typed_choices,
+)
 from monai_convformer.workflows.encoder import load_encoder, with_encoder_at_hand
 
 logger = logging.getLogger(__name__)
 
-PHANTOM_MINUTES = 1.5
 COMPILE_FROM = {"iterations": 10_000, "minutes": 15}  # below this, compiling costs more time than it saves
 LOCK_SECONDS = 6  # a killed run's workers can hold its lock for five more
 OWN_NAMES = {path.parts[0] for path in (TASK, WEIGHTS, CARD, LOGS)} | {"LICENSE", CHECKPOINT.as_posix()}
@@ -143,6 +150,8 @@ class Run:
         else:
             found, record = self._plan()
         logger.info(f"Plan, saved as {self.folder / TASK}:\n{found}")
+        if options.baseline:
+            logger.info(f"The network is {options.baseline}, on that patch and with that recipe.")
         return self.folder, found.task, found.split, record, (self.folder / CHECKPOINT).is_file()
 
     def _plan(self) -> tuple[Study, Record]:
@@ -150,10 +159,9 @@ class Run:
         base = TrainedModel(options.finetune) if options.finetune else None
         preprocessing = _own_preprocessing(self.config.plain())
         found = self._planned_study(base)
-        phantom = options.dataset_dir is None
-        minutes = options.minutes or (PHANTOM_MINUTES if phantom and not options.iterations else None)
-        iterations = None if minutes else options.iterations or found.task.iterations
-        own = {"iterations": iterations, "minutes": minutes, "phantom": phantom, "preprocessing": preprocessing}
+        budget = budget_of(options, found.task.iterations)
+        own = {"iterations": budget.iterations, "minutes": budget.minutes, "preprocessing": preprocessing}
+        own["phantom"] = options.dataset_dir is None
         return found, self._new_record(found, base.record.met if base else Learned(), **own)
 
     def _planned_study(self, base: TrainedModel | None) -> Study:

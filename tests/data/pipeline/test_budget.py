@@ -13,6 +13,9 @@ from monai_convformer.data.planning import Budget, fine_enough
 from monai_convformer.data.planning.ceiling import Ceiling
 from monai_convformer.data.survey import Channel
 from monai_convformer.data.transforms import NormalizeByRuled
+from monai_convformer.workflows import train_options
+from monai_convformer.workflows.dataset import study
+from tests.workflows.support import write_dataset
 
 CPU = torch.device("cpu")
 
@@ -54,7 +57,24 @@ def test_only_a_long_run_on_few_volumes_varies_them_more(make):
     def warp(cases, steps):
         return make.task([make.facts([90] * 3, [1] * 3)] * cases, steps=steps).warp
 
-    assert warp(20, 10_000) > warp(20, 2_000) == warp(60, 10_000)
+    assert warp(20, None) == warp(20, 10_000) > warp(20, 2_000) == warp(60, 10_000)
+
+
+@pytest.mark.parametrize(
+    ("typed", "keys", "held_out"),
+    [
+        ({}, {}, 0),
+        ({}, {"iterations": 100}, 1),
+        ({}, {"iterations": 20_000}, 0),
+        ({"iterations": 100}, {"iterations": 20_000}, 1),
+        ({"minutes": 0.5}, {"iterations": 20_000}, 1),
+    ],
+)
+def test_a_long_run_learns_all_of_few_cases_wherever_its_length_comes_from(tmp_path, typed, keys, held_out):
+    write_dataset(tmp_path / "data/train", 6)
+    write_dataset(tmp_path / "data/test", seed=1, names=["new"])
+    options = train_options(dataset_dir=tmp_path / "data", cache_dir=tmp_path / "cache", device="cpu", **typed)
+    assert len(study(options, 0, keys).split.val) == held_out
 
 
 def test_a_grid_that_loses_small_pieces_is_made_finer(make, tmp_path):
