@@ -5,8 +5,8 @@ from typing import Annotated, Literal
 
 from pydantic import ConfigDict, Field
 
-from monai_convformer.trained.locations import CROSSVAL, RECORD
-from monai_convformer.trained.record import read_record
+from monai_convformer.trained.locations import CROSSVAL
+from monai_convformer.trained.record import is_finished
 from monai_convformer.utils.errors import UserError
 from monai_convformer.utils.storage import check_format, read_json, write_json
 from monai_convformer.utils.validation import Checked, checked
@@ -35,7 +35,7 @@ def member_names(folder: Path) -> list[str]:
 def member_folders(folder: Path) -> list[Path]:
     """Of the models in `folder`: only itself, unless it lists members."""
     members = [folder / name for name in member_names(folder)]
-    if unfinished := [member.name for member in members if member != folder and not _is_finished(member)]:
+    if unfinished := [member.name for member in members if member != folder and not is_finished(member)]:
         raise UserError(
             f"{folder} is an ensemble whose training is not finished in {', '.join(unfinished)}. "
             "Resume it, or give the finished members' folders."
@@ -45,7 +45,3 @@ def member_folders(folder: Path) -> list[Path]:
 
 def list_members(folder: Path, names: list[str]) -> None:
     write_json(folder / CROSSVAL, Members(members=names).model_dump())
-
-
-def _is_finished(member: Path) -> bool:
-    return (member / RECORD).is_file() and read_record(member).progress.finished
